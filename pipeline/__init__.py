@@ -1,0 +1,38 @@
+"""Principal component analysis for data that does not fit in memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import AccuracyWarning, PipelineError, PipelineWarning
+
+if TYPE_CHECKING:
+    from pipeline.api import convert, fit, load, plan, run
+    from pipeline.model import Model
+    from pipeline.plans import Plan
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccuracyWarning",
+    "Model",
+    "PipelineError",
+    "PipelineWarning",
+    "Plan",
+    "convert",
+    "fit",
+    "load",
+    "plan",
+    "run",
+]
+
+_HOMES = {"Model": "model", "Plan": "plans"}
+
+
+def __getattr__(name: str) -> Any:
+    # The numerical stack takes a second to import, and `pca --help` needs none of it.
+    if name not in __all__:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"pipeline.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

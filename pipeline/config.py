@@ -1,0 +1,58 @@
+"""Settings from a YAML file."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from pipeline.errors import SettingsError
+
+SUFFIXES = (".yaml", ".yml")
+_LARGEST = 1_000_000
+
+
+def is_config(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and os.fspath(path).lower().endswith(SUFFIXES)
+
+
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError) as error:
+        # The parser's own message quotes the text, which may hold a credential.
+        mark = getattr(error, "problem_mark", None)
+        problem = str(getattr(error, "problem", None) or getattr(error, "reason", error))
+        place = f", line {mark.line + 1}" if mark else ""
+        raise SettingsError(f"Cannot read {where}{place}: {problem.partition(' with value')[0]}.") from None
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The file's settings, with its relative paths anchored at the file's folder."""
+    file = Path(path).expanduser()
+    try:
+        if file.stat().st_size > _LARGEST:
+            raise SettingsError(f"{file} is over 1 MB, so it is no config. To analyse data, use fit.")
+        values = parse_yaml(file.read_bytes(), str(file))
+    except OSError as error:
+        raise SettingsError(f"Cannot read the config {file}: {error.strerror}.") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"{file} must hold settings, one a line, as in 'input: data.zarr'.")
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(each) for each in value]
+        if not isinstance(value, str) or not value or "://" in value:
+            return value
+        return str(file.absolute().parent / Path(value).expanduser())
+
+    for name in {"input", "output", "scratch"} & values.keys():
+        values[name] = anchored(values[name])
+    if str(values.get("scheduler")).endswith(".json"):
+        values["scheduler"] = anchored(values["scheduler"])
+    if isinstance(values.get("select"), dict):
+        for rule in values["select"].values():
+            if isinstance(rule, dict) and "file" in rule:
+                rule["file"] = anchored(rule["file"])
+    return values

@@ -1,0 +1,211 @@
+"""Every setting, declared once. YAML keys, Python keywords and flags all come from here."""
+
+import datetime
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from pipeline.errors import SettingsError, suggestion
+
+
+def _as_names(value: Any) -> Any:
+    if isinstance(value, str | int):
+        return (str(value),)
+    if isinstance(value, list | tuple):
+        names = tuple(map(str, value))
+        if not names or len(set(names)) < len(names):
+            raise ValueError("give one or more names, each once")
+        return names
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_plain(value: Any) -> Any:
+    """Labels as JSON holds them, so that a saved selection can be replayed."""
+    if isinstance(value, slice):
+        return _as_plain({"start": value.start, "stop": value.stop})
+    if isinstance(value, Mapping):
+        return {str(key): _as_plain(each) for key, each in value.items()}
+    if isinstance(value, datetime.date) or hasattr(value, "calendar"):
+        return value.isoformat()
+    if getattr(getattr(value, "dtype", None), "kind", None) == "M":
+        return value.astype(str).tolist()
+    if hasattr(value, "tolist"):
+        return _as_plain(value.tolist())
+    if isinstance(value, list | tuple | set | range):
+        return [_as_plain(each) for each in value]
+    return _as_text(value)
+
+
+def _as_period(value: Any) -> Any:
+    value = _as_plain(value)
+    if isinstance(value, dict) and set(value) == {"start", "stop"}:
+        value = [value["start"], value["stop"]]
+    if value is not None and not (isinstance(value, list) and len(value) == 2):
+        raise ValueError("give the first and last date, as in [1981, 2010]")
+    return value and tuple(map(str, value))
+
+
+Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
+PathText = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_text)]
+Missing = Literal["error", "mean", "drop", "iterate"]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class Mathematics(_Strict):
+    """The settings that decide the result. They are saved with it."""
+
+    variables: Names = Field(
+        None, description="Variables to analyse. Default: the numeric ones along the sample dimensions."
+    )
+    sample_dims: Names = Field(
+        None, description="Dimensions that count as samples. Default: time if present, else the first."
+    )
+    select: Annotated[dict[str, Any] | None, BeforeValidator(_as_plain)] = Field(
+        None, description="Subset by label, as in '{level: 500, lat: {start: -20, stop: 20}}'."
+    )
+    n_components: int | float | None = Field(
+        None, description="A count, or a fraction of the variance. Default: 10, or the rank if lower."
+    )
+    center: bool = Field(True, description="Subtract each feature's mean.")
+    scale: Literal["none", "std", "binomial"] = Field(
+        "none", description="Divide each feature by its standard deviation, or by sqrt(2p(1-p))."
+    )
+    weights: Any = Field(None, description="'coslat' or a variable's name. Multiplies the scaled data.")
+    missing: Missing = Field("error", description="What to do about scattered gaps.")
+    anomalies: str | None = Field(
+        None, description="Remove the mean of each 'month', 'dayofyear' or value of a coordinate."
+    )
+    base_period: Annotated[tuple[str, str] | None, BeforeValidator(_as_period)] = Field(
+        None, description="First and last date of the climatology, as in '[1981, 2010]'."
+    )
+    detrend: bool = Field(False, description="Remove each feature's linear trend.")
+    solver: Literal["auto", "covariance", "tsqr", "gram", "krylov"] = Field(
+        "auto", description="The method; auto takes the cheapest that fits."
+    )
+    tolerance: float = Field(1e-6, gt=0, lt=1, description="Relative error allowed in each eigenvalue.")
+    scores: bool = Field(True, description="Compute the scores of the samples.")
+    updatable: bool = Field(False, description="Keep the moments, so that update can add samples.")
+    seed: int = Field(0, ge=0, description="Seed of the random start of krylov.")
+
+    @field_validator("n_components", mode="before")
+    @classmethod
+    def _count_or_fraction(cls, value: Any) -> int | float | None:
+        if value is None:
+            return None
+        text = str(value).strip()
+        try:
+            number = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        except ValueError:
+            number = 0
+        if 0 < number < 1:
+            return number
+        # 1.0 could mean one mode or all of the variance.
+        if text.isdigit() if number == 1 else number > 1 and number.is_integer() and "%" not in text:
+            return int(number)
+        raise ValueError(f"give a count (1 or more) or a fraction between 0 and 1, not {text!r}")
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _no_scale(cls, value: Any) -> Any:
+        return "none" if value is None else value
+
+    @field_validator("weights")
+    @classmethod
+    def _name_or_array(cls, value: Any) -> Any:
+        if value is None or isinstance(value, str) or hasattr(value, "dims"):
+            return value
+        raise ValueError("give 'coslat', a variable's name or an xarray.DataArray")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.base_period and not self.anomalies:
+            raise ValueError("base_period needs anomalies, such as anomalies: month")
+        if self.updatable and (self.anomalies or self.detrend or self.missing in ("mean", "iterate")):
+            cause = "anomalies" if self.anomalies else "detrend" if self.detrend else f"missing: {self.missing}"
+            raise ValueError(
+                f"updatable cannot be combined with {cause}, because new samples would change how "
+                "the old ones are prepared. Drop one of the two"
+            )
+        return self
+
+    def saved(self) -> dict[str, Any]:
+        """These settings as JSON holds them. Weights given as an array are in the result itself."""
+        values = {name: _as_plain(getattr(self, name)) for name in Mathematics.model_fields}
+        return values | ({"weights": "<array>"} if hasattr(self.weights, "dims") else {})
+
+
+class Resources(_Strict):
+    """Where and with what the work runs. These never change a result beyond its tolerance."""
+
+    memory_limit: Annotated[ByteSize, Field(gt=0)] | None = Field(
+        None, description="Peak memory of one process, such as 2GB. Default: from the machine or workers."
+    )
+    scheduler: PathText = Field(None, description="Address or scheduler file of a Dask cluster.")
+    workers: int | None = Field(None, ge=1, description="Start this many local worker processes.")
+    scratch: PathText = Field(None, description="Folder for temporary data. Default: beside the output.")
+    overwrite: bool = Field(False, description="Replace an earlier result at the output.")
+    storage_options: dict[str, Any] = Field(
+        default_factory=dict, repr=False, description="Options of the object store. Never saved or printed."
+    )
+
+    @model_validator(mode="after")
+    def _one_cluster(self) -> Self:
+        if self.scheduler and self.workers:
+            raise ValueError("give scheduler (a running cluster) or workers (a new local one), not both")
+        return self
+
+
+class Settings(Resources, Mathematics):
+    input: Any = Field(None, repr=False, description="Path, glob or URL of the data.")
+    output: PathText = Field(None, repr=False, description="Path or URL of the result.")
+
+
+RESOURCES = tuple(Resources.model_fields)
+TRANSFORM = ("variables", "select", "missing", "anomalies", "base_period", *RESOURCES)
+UPDATE = ("variables", "select", "scores", *RESOURCES)
+CONVERT = ("variables", "sample_dims", "select", *RESOURCES)
+
+
+def parse(values: Mapping[str, Any], allowed: tuple[str, ...] | None = None) -> Settings:
+    """Validate a request. `allowed` narrows the settings, for a command that takes only some."""
+    known = (*allowed, "input", "output") if allowed else tuple(Settings.model_fields)
+    for name in values:
+        if name in Settings.model_fields and name not in known:
+            raise SettingsError(f"The setting {name!r} does not apply here. Choose from: {', '.join(known)}.")
+        if name not in known:
+            raise SettingsError(f"Unknown setting {name!r}. {suggestion(name, known)}")
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise SettingsError(_explain(error, values)) from None
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    fault = error.errors()[0]
+    message = fault["msg"].removeprefix("Value error, ")
+    if not fault["loc"]:
+        return f"Invalid settings: {message}."
+    name = str(fault["loc"][0])
+    if fault["type"] == "literal_error":
+        choices = getattr(Settings.model_fields[name].annotation, "__args__", ())
+        return f"Invalid {name} {values[name]!r}. {suggestion(values[name], choices)}"
+    shown = f" {values[name]!r}" if name in ("tolerance", "memory_limit", "workers", "seed") else ""
+    return f"Invalid {name}{shown}: {message[0].lower()}{message[1:]}."
