@@ -1,0 +1,138 @@
+"""Objects that the caller already holds: xarray, Dask and NumPy."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pipeline.errors import InputError
+from pipeline.grid import Array, Axis, Grid, Index, Positions, outer_index
+from pipeline.sources.base import Field, ReadCost, Reader, Source
+
+UNNAMED = "data"
+_SHORTEST_RUN = 1024  # cells; a file without chunks is slow to read in shorter runs
+
+
+def bare_dims(ndim: int) -> tuple[str, ...]:
+    features = ("feature",) if ndim == 2 else tuple(f"feature_{i}" for i in range(ndim - 1))
+    return ("sample", *features)[:ndim]
+
+
+class NumpyReader(Reader):
+    cost = ReadCost(seconds_per_byte=1e-10)
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def read(self, index: Index, out: Array) -> Array:
+        block: Array = self.array[outer_index(index)]
+        return block
+
+    def selected(self, index: tuple[Positions | int, ...]) -> Reader:
+        is_view = not any(isinstance(each, np.ndarray) for each in index)
+        return NumpyReader(self.array[(*index, ...)]) if is_view else super().selected(index)
+
+    def transposed(self, order: tuple[int, ...]) -> Reader:
+        return NumpyReader(self.array.transpose(order))
+
+
+class DaskReader(Reader):
+    """The runtime joins this array's graph to its own, so that work shared by blocks runs once a pass."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self.cost = ReadCost(work_bytes=2 * math.prod(array.chunksize) * array.dtype.itemsize, block_copies=1)
+
+    def read(self, index: Index, out: Array) -> Array:
+        return np.asarray(self.selected(index).array.compute())
+
+    def selected(self, index: tuple[Positions | int, ...]) -> "DaskReader":
+        return DaskReader(xr.Variable(bare_dims(self.array.ndim), self.array)[index].data)
+
+    def transposed(self, order: tuple[int, ...]) -> Reader:
+        return DaskReader(self.array.transpose(order))
+
+
+class VariableReader(Reader):
+    """Reads through one of xarray's lazy back ends, which also decodes packing and fill values."""
+
+    def __init__(self, variable: xr.Variable, cost: ReadCost) -> None:
+        self.variable, self.cost = variable, cost
+
+    def read(self, index: Index, out: Array) -> Array:
+        try:
+            return self.variable[index].to_numpy()
+        except (RuntimeError, ValueError) as error:
+            name = self.variable.encoding.get("source", "the input")
+            raise InputError(f"Cannot read {name}: {error}. Restore the damaged file.") from None
+
+
+def field_of(name: str, variable: xr.Variable) -> Field:
+    reader: Reader
+    steps = [1] * variable.ndim
+    if variable.chunks is not None:
+        if any(math.isnan(size) for size in variable.shape):
+            raise InputError("The Dask array's chunk sizes are unknown. Call .compute_chunk_sizes() first.")
+        array = variable.data
+        if isinstance(array._meta, np.ma.MaskedArray):
+            array = array.map_blocks(_gaps_for_mask, meta=_gaps_for_mask(array._meta))
+        chunks = Grid(tuple(map(Axis.of_lengths, variable.chunks)))
+        return Field(name, tuple(map(str, variable.dims)), chunks, array.dtype, DaskReader(array), variable.attrs)
+    if variable._in_memory:
+        reader = NumpyReader(variable.to_numpy())
+    else:
+        stored = variable.encoding.get("preferred_chunks") or dict.fromkeys(variable.dims[-1:], _SHORTEST_RUN)
+        steps = [stored.get(dim, 1) for dim in variable.dims]
+        chunk_bytes = math.prod(map(min, steps, variable.shape)) * variable.dtype.itemsize
+        cost = ReadCost(work_bytes=3 * chunk_bytes, block_copies=2.25, resident_bytes=80_000_000)
+        reader = VariableReader(variable, cost)
+    chunks = Grid.regular(variable.shape, steps)
+    return Field(name, tuple(map(str, variable.dims)), chunks, variable.dtype, reader, variable.attrs)
+
+
+def _gaps_for_mask(block: Any) -> Array:
+    return np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
+
+
+def from_dataset(dataset: xr.Dataset, name: str, fields: Mapping[str, Field] | None = None) -> Source:
+    """`fields` replaces xarray's way of reading some variables with a faster one."""
+    stacked: dict[Hashable, tuple[str, ...]] = {
+        dim: tuple(index.names) for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1
+    }
+    dataset = dataset.reset_index(list(stacked))
+    bounds = {
+        place.get(key)
+        for variable in dataset.variables.values()
+        for place in (variable.attrs, variable.encoding)
+        for key in ("bounds", "climatology")
+    }
+    labels = {key for key in dataset.variables if key in dataset.coords or key in bounds}
+    # Names, dates and flags that describe the samples are labels, wherever the file put them.
+    labels |= {key for key, each in dataset.data_vars.items() if each.ndim == 1 and each.dtype.kind in "OUSTM"}
+    return Source(
+        name,
+        fields={
+            str(key): (fields or {}).get(str(key)) or field_of(str(key), variable)
+            for key, variable in dataset.variables.items()
+            if key not in labels
+        },
+        coords={str(key): each.to_base_variable() for key, each in dataset.variables.items() if key in labels},
+        multi_indexes={str(dim): levels for dim, levels in stacked.items()},
+    )
+
+
+def from_object(data: Any) -> Source:
+    if not isinstance(data, xr.DataArray | xr.Dataset):
+        if not hasattr(data, "ndim"):
+            raise InputError(
+                f"Cannot analyse a {type(data).__name__}. Give a path, or an xarray, Dask, NumPy or Zarr array."
+            )
+        if isinstance(data, np.ma.MaskedArray):
+            data = _gaps_for_mask(data)
+        data = xr.DataArray(np.asarray(data) if isinstance(data, np.ndarray) else data, dims=bare_dims(data.ndim))
+        data.name = None  # not the name of Dask's graph
+    if isinstance(data, xr.DataArray):
+        data = data.to_dataset(name=UNNAMED if data.name is None or data.name in data.coords else data.name)
+    return from_dataset(data, "the input")

@@ -1,0 +1,170 @@
+"""Reading a Zarr array's chunks, the one large cost beside BLAS.
+
+The usual codecs decode straight into a reused block, which saves zarr-python's two copies.
+Everything else (shards, filters) goes through zarr-python.
+"""
+
+import asyncio
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numcodecs
+import numpy as np
+import zarr
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore
+
+from pipeline.buffers import buffer
+from pipeline.errors import InputError
+from pipeline.grid import Array, Grid, Index, outer_index, shape_of
+from pipeline.sources.base import ReadCost, Reader
+from pipeline.sources.packing import Packing
+
+_FETCH_BYTES = 32_000_000  # of chunks requested at once from an object store
+_MOST_REQUESTS = 32
+_DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
+
+
+class _Encoding(NamedTuple):
+    codec: Any  # None: not compressed
+    dtype: np.dtype[Any]
+    fortran_order: bool
+
+
+def _direct_encoding(array: zarr.Array[Any]) -> _Encoding | None:
+    metadata: Any = array.metadata
+    if array.dtype.kind not in "biuf" or array.ndim == 0:
+        return None
+    if metadata.zarr_format == 2:
+        return None if metadata.filters else _Encoding(metadata.compressor, array.dtype, metadata.order == "F")
+    serializer, *compressors = (codec.to_dict() for codec in metadata.codecs)
+    names = [each["name"] for each in compressors]
+    if serializer["name"] != "bytes" or len(names) > 1 or not _DIRECT_CODECS.keys() >= set(names):
+        return None
+    order: Literal["<", ">"] = ">" if serializer.get("configuration", {}).get("endian") == "big" else "<"
+    return _Encoding(_DIRECT_CODECS[names[0]]() if names else None, array.dtype.newbyteorder(order), False)
+
+
+class ZarrReader(Reader):
+    def __init__(self, array: zarr.Array[Any], packing: Packing, name: str) -> None:
+        self.array, self.packing, self.name = array, packing, name
+        self.chunks = Grid.regular(array.shape, array.chunks)
+        self.dtype = packing.dtype
+        self.encoding = _direct_encoding(array)
+        self.chunk_bytes = math.prod(array.chunks) * array.dtype.itemsize
+        unpacking = 2 * math.prod(array.chunks) * self.dtype.itemsize if packing else 0
+        remote = isinstance(array.store, FsspecStore)
+        resident = 70_000_000 * remote
+        if self.encoding is None:
+            self.cost = ReadCost(4 * self.chunk_bytes, 3 + bool(packing), resident, 2.5e-9, remote)
+        else:
+            fetched = 2 * max(self.chunk_bytes, _FETCH_BYTES) if remote else self.chunk_bytes
+            streamed = self.encoding.codec is not None and self.encoding.codec.codec_id not in (
+                "zstd",
+                "blosc",
+            )
+            work = fetched + self.chunk_bytes * (1 + 2 * streamed) + unpacking
+            self.cost = ReadCost(work, 0, resident, 1.2e-9 + 1e-4 / self.chunk_bytes, remote)
+
+    def read(self, index: Index, out: Array) -> Array:
+        if self.encoding is None:
+            return self._read_through_zarr(index)
+        parts = list(self.chunks.split(index))
+        keys = [self.array.metadata.encode_chunk_key(place) for place, _, _ in parts]
+        for key, stored, (_, within, target) in zip(keys, self._fetch(keys), parts, strict=True):
+            if stored is None:  # a store omits chunks that hold only the fill value
+                out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
+            elif (place := self._place_in(out, within, target)) is not None:
+                self._decode(key, stored, place, self.encoding)
+            else:
+                shape, order = self.array.chunks, self.encoding.fortran_order
+                chunk = buffer("chunk", shape[::-1] if order else shape, self.encoding.dtype)
+                self._decode(key, stored, chunk, self.encoding)
+                out[outer_index(target)] = self.packing.unpack((chunk.T if order else chunk)[outer_index(within)])
+        return out
+
+    def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
+        """The part of the block that is laid out exactly like the stored chunk, if there is one."""
+        assert self.encoding is not None
+        as_stored = not self.packing and not self.encoding.fortran_order and self.encoding.dtype == out.dtype
+        runs = all(isinstance(each, slice) for each in (*within, *target))
+        if as_stored and runs and shape_of(within) == self.array.chunks and out[target].flags.c_contiguous:
+            return out[target]
+        return None
+
+    def _fetch(self, keys: list[str]) -> Iterator[Any]:
+        store, folder = self.array.store, self.array.store_path
+        if isinstance(store, LocalStore):
+            root = store.root / folder.path
+            yield from (_read_file(root / key) for key in keys)
+            return
+
+        async def together(batch: tuple[str, ...]) -> list[Any]:
+            return await asyncio.gather(*((folder / key).get(default_buffer_prototype()) for key in batch))
+
+        waiting = iter(keys)
+        at_once = min(_MOST_REQUESTS, max(1, _FETCH_BYTES // self.chunk_bytes))
+        while batch := tuple(itertools.islice(waiting, at_once)):
+            yield from (None if each is None else each.as_numpy_array() for each in sync(together(batch)))
+
+    def _decode(self, key: str, stored: Array, out: Array, encoding: _Encoding) -> None:
+        target, codec = out.reshape(-1).view(np.uint8), encoding.codec
+        try:
+            if codec is not None and _decoded_size(codec.codec_id, stored) == target.size:
+                codec.decode(stored, target)
+                return
+            decoded = stored if codec is None else np.frombuffer(codec.decode(stored), np.uint8)
+            if decoded.size != target.size:
+                raise ValueError(f"it holds {decoded.size:,} bytes instead of {target.size:,}")
+            target[:] = decoded
+        except Exception as error:  # each codec has its own kinds
+            raise self._damaged(key, error) from None
+
+    def _read_through_zarr(self, index: Index) -> Array:
+        try:
+            return self.packing.unpack(np.asarray(self.array.oindex[index] if index else self.array[...]))
+        except (RuntimeError, ValueError, EOFError, IndexError):
+            files = Grid.regular(self.array.shape, self.array.shards or self.array.chunks)
+            for place, _, _ in files.split(index):
+                try:
+                    for inner, _, _ in self.chunks.split(files.box_at(place)):
+                        self.array[self.chunks.box_at(inner)]
+                except (RuntimeError, ValueError, EOFError, IndexError) as error:
+                    raise self._damaged(self.array.metadata.encode_chunk_key(place), error) from None
+            raise
+
+    def _damaged(self, key: str, error: Exception) -> InputError:
+        return InputError(f"The chunk {self.name}/{key} is damaged ({error}). Restore or rewrite it.")
+
+
+def _read_file(path: Path) -> Array | None:
+    try:
+        with path.open("rb", buffering=0) as file:
+            stored = buffer("encoded", (os.fstat(file.fileno()).st_size,), np.uint8)
+            filled = 0
+            while filled < stored.size and (count := file.readinto(stored[filled:].data)):
+                filled += count
+            return stored[:filled]
+    except FileNotFoundError:
+        return None
+
+
+def _decoded_size(codec: str, stored: Array) -> int | None:
+    """The size that the header promises. These codecs would fill part of a buffer without a word."""
+    header = stored[:16].tobytes()
+    if codec == "blosc":
+        # Blosc trusts its header, and would read past the end of a truncated chunk.
+        if len(header) < 16 or int.from_bytes(header[12:16], "little") > stored.size:
+            raise ValueError("it is truncated")
+        return int.from_bytes(header[4:8], "little")
+    if codec == "zstd" and len(header) > 4:  # RFC 8878, section 3.1.1.1
+        flags = header[4]
+        single_segment = flags >> 5 & 1
+        start, width = 6 - single_segment + (0, 1, 2, 4)[flags & 3], (single_segment, 2, 4, 8)[flags >> 6]
+        return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2) if width else None
+    return None
