@@ -1,0 +1,114 @@
+"""A pass as a value: which boxes it reads, how blocks fold into a partial result, and how partials merge."""
+
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pipeline.grid import Box, Grid, even_slices
+from pipeline.sources.base import Field
+
+Partial = TypeVar("Partial")
+
+# Block and segment sizes follow from the data alone, never from the workers or the memory, so that a
+# checkpoint suits any later run.
+LARGEST_BLOCK = 32_000_000  # bytes, unless one chunk is larger
+SMALLEST_BLOCK = 250_000
+_BLOCKS_WANTED = 48
+_FEWEST_SEGMENTS, _MOST_SEGMENTS = 16, 4096
+_INPUT_PER_PARTIAL = 32  # bytes read for each byte checkpointed and merged
+
+
+def block_bytes(total_bytes: float) -> float:
+    return min(LARGEST_BLOCK, max(SMALLEST_BLOCK, total_bytes / _BLOCKS_WANTED))
+
+
+class Part(NamedTuple):
+    field: Field
+    grid: Grid
+
+
+class Block(NamedTuple):
+    part: int
+    place: tuple[int, ...]
+    box: Box
+    values: Any
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Numbered reads of whole variables, each cut by its grid.
+
+    With `shared`, a read takes the same box of those dimensions from every variable. Without, the
+    variables are read one after another.
+    """
+
+    parts: tuple[Part, ...]
+    shared: tuple[tuple[str, ...], Grid] | None = None
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(part.grid.count for part in self.parts)]
+
+    @property
+    def count(self) -> int:
+        return self.shared[1].count if self.shared else self._starts[-1]
+
+    def places(self, number: int) -> list[tuple[int, tuple[int, ...]]]:
+        if self.shared:
+            by_dim = dict(zip(self.shared[0], self.shared[1].place(number), strict=True))
+            return [(i, tuple(by_dim.get(dim, 0) for dim in part.field.dims)) for i, part in enumerate(self.parts)]
+        part = bisect_right(self._starts, number) - 1
+        return [(part, self.parts[part].grid.place(number - self._starts[part]))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.field.nbytes for part in self.parts)
+
+    @property
+    def block_bytes(self) -> int:
+        sizes = [math.ceil(grid.cells * field.cell_bytes) for field, grid in self.parts]
+        return sum(sizes) if self.shared else max(sizes)
+
+    @property
+    def read_bytes(self) -> int:
+        """The memory that one thread needs for a read."""
+        work = [field.reader.cost.work_bytes for field, _ in self.parts]
+        blocks = [field.read_bytes(grid.cells) - each for (field, grid), each in zip(self.parts, work, strict=True)]
+        return (sum(blocks) if self.shared else max(blocks)) + max(work)
+
+    @property
+    def resident_bytes(self) -> int:
+        return max(part.field.reader.cost.resident_bytes for part in self.parts)
+
+    @property
+    def read_seconds(self) -> float:
+        return sum(field.nbytes * field.reader.cost.seconds_per_byte for field, _ in self.parts)
+
+    def segment_count(self, partial_bytes: int) -> int:
+        affordable = self.nbytes // (_INPUT_PER_PARTIAL * max(partial_bytes, 1))
+        wanted = min(max(affordable, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
+        return -(-self.count // max(1, self.count // wanted, -(-self.count // _MOST_SEGMENTS)))
+
+    def segments(self, partial_bytes: int) -> list[range]:
+        longest = -(-self.count // self.segment_count(partial_bytes))
+        return [range(run.start, run.stop) for run in even_slices(self.count, longest)]
+
+
+class Job(ABC, Generic[Partial]):
+    """Travels to every worker once a pass. Partials are records, so that they can be checkpointed."""
+
+    scan: Scan
+    partial_bytes: int = 0
+
+    @abstractmethod
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Partial:
+        """One segment's partial, from its numbered reads. A block's values last until the next read."""
+
+    @abstractmethod
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        """Must leave both unchanged, since a task may run twice."""

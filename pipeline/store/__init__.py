@@ -1,0 +1,1 @@
+"""Everything that is written: Zarr arrays, spooled blocks, checkpoints, and the publishing of a result."""

@@ -1,0 +1,126 @@
+"""Writing a Zarr group that plain xarray opens. The root's metadata comes last, so no part of it opens."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+from numpy.typing import DTypeLike
+from xarray.coding.times import encode_cf_datetime, encode_cf_timedelta
+from zarr.codecs import ZstdCodec
+
+from pipeline.errors import InputError
+from pipeline.grid import Array, Grid
+from pipeline.location import Location
+from pipeline.selection import are_dates
+from pipeline.store.sinks import Piece, Sink
+
+WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
+# Floats hardly compress, so the fastest level; the checksum turns a damaged chunk into an error.
+_CODEC = ZstdCodec(level=-1, checksum=True)
+
+
+def as_json(value: Any) -> Any:
+    def plain(item: Any) -> Any:
+        if isinstance(item, np.ndarray | np.generic) and item.dtype.kind in "biuf":
+            return item.tolist()
+        return item.decode(errors="replace") if isinstance(item, bytes) else str(item)
+
+    return json.loads(json.dumps(value, default=plain))
+
+
+def check_name(name: str) -> None:
+    if "/" in name or "\\" in name or name.strip(".") == "" or name == "zarr.json":
+        raise InputError(f"Zarr cannot store an array named {name!r}. Rename it in the input.")
+
+
+class ZarrSink(Sink):
+    def __init__(self, array: zarr.Array[Any], grid: Grid, dates: tuple[str, str] | None = None) -> None:
+        self.array, self.grid, self.dates = array, grid, dates
+
+    def put(self, place: tuple[int, ...], values: Array) -> tuple[Piece, ...]:
+        self.array[self.grid.box_at(place)] = self._encode(values)
+        return ()
+
+    def _encode(self, values: Array) -> Array:
+        if self.dates:
+            return np.asarray(encode_cf_datetime(values, *self.dates, np.dtype(np.int64))[0])
+        if values.dtype.kind == "m":
+            return values.astype("m8[ns]").view(np.int64)
+        if self.array.dtype.kind in "OT":
+            text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+            return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType())
+        return values
+
+
+class GroupWriter:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+
+    def declare(
+        self,
+        name: str,
+        dims: Sequence[str],
+        grid: Grid,
+        dtype: DTypeLike,
+        attrs: Mapping[str, Any],
+        dates: tuple[str, str] | None = None,
+    ) -> ZarrSink:
+        """Chunks that an earlier attempt wrote stay in place."""
+        assert grid.is_regular
+        kind = np.dtype(dtype).kind
+        template = zarr.create_array(
+            {},
+            shape=grid.shape,
+            chunks=grid.steps,
+            dtype=str if kind in "OUST" else np.dtype(dtype).newbyteorder("="),
+            fill_value=np.nan if kind == "f" else None,
+            compressors=_CODEC,
+            dimension_names=tuple(dims),
+            attributes=as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
+        )
+        place = self.location / name
+        (metadata,) = template.metadata.to_buffer_dict(zarr.core.buffer.default_buffer_prototype()).values()
+        (place / "zarr.json").write(metadata.to_bytes())
+        path = zarr.storage.StorePath(place.zarr_store(read_only=False))
+        config = zarr.core.array_spec.ArrayConfig.from_dict({"write_empty_chunks": True})
+        return ZarrSink(zarr.Array(zarr.AsyncArray(template.metadata, path, config)), grid, dates)
+
+    def declare_like(self, name: str, variable: xr.Variable, grid: Grid) -> ZarrSink:
+        """For labels of any kind, which are encoded as CF asks."""
+        dims, attrs = tuple(map(str, variable.dims)), dict(variable.attrs)
+        if are_dates(variable):
+            dates = _date_encoding(variable, whole=grid.count == 1)
+            attrs |= {"units": dates[0], "calendar": dates[1]}
+            return self.declare(name, dims, grid, np.int64, attrs, dates)
+        if variable.dtype.kind == "m":
+            units = encode_cf_timedelta(np.zeros(1, "m8[ns]"), "nanoseconds")[1]
+            return self.declare(name, dims, grid, np.int64, attrs | {"units": units, "dtype": "timedelta64[ns]"})
+        dtype = variable.dtype if isinstance(variable.dtype, np.dtype) else variable[:1].to_numpy().dtype
+        return self.declare(name, dims, grid, dtype, attrs)
+
+    def subgroup(self, name: str) -> None:
+        zarr.open_group((self.location / name).zarr_store(read_only=False), mode="a", zarr_format=3)
+
+    def finish(self, attrs: Mapping[str, Any], coords: Sequence[str]) -> None:
+        store = self.location.zarr_store(read_only=False)
+        # CF separates these names by spaces, so it cannot list a name that holds one.
+        listed = " ".join(name for name in coords if len(name.split()) == 1)
+        root = zarr.open_group(store, mode="a", zarr_format=3, use_consolidated=False)
+        root.attrs.put(as_json({**attrs, **WRITER} | ({"coordinates": listed} if listed else {})))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Consolidated metadata is currently not part")
+            zarr.consolidate_metadata(store)
+
+
+def _date_encoding(variable: xr.Variable, whole: bool) -> tuple[str, str]:
+    """Units in which every date is an integer. Labels written in parts cannot be searched for coarser ones."""
+    sample = (variable if whole else variable[(slice(1),) * variable.ndim]).to_numpy()
+    _, units, calendar = encode_cf_datetime(sample, None, variable.encoding.get("calendar"))
+    if not whole:
+        units = f"{'nano' if variable.dtype == 'M8[ns]' else 'micro'}seconds since 1970-01-01"
+    return units, calendar
