@@ -1,0 +1,53 @@
+"""The functions of the package. docs/settings.md lists the settings, which are the keyword arguments."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+from pipeline import converting
+from pipeline.config import is_config, read_config
+from pipeline.fitting import run as fitting
+from pipeline.location import Location
+from pipeline.model import Model
+from pipeline.plans import Plan
+from pipeline.result import open_result
+from pipeline.settings import CONVERT, parse
+
+_Path = str | os.PathLike[str]
+
+
+def fit(input: Any, **settings: Any) -> Model:
+    """PCA of a path, glob or URL, or of an xarray, Dask, NumPy or Zarr array.
+
+    With `output` the result is written there and the run can resume. Without, it is held in memory.
+    """
+    return Model(fitting.fit(parse({**settings, "input": input})))
+
+
+def run(config: _Path, **overrides: Any) -> Model:
+    """Fit as a YAML file says. Keywords replace its settings."""
+    return Model(fitting.fit(parse(_configured(config, overrides))))
+
+
+def plan(input: Any, **settings: Any) -> Plan:
+    """How `fit` would run on this input, or `run` on this config. Only metadata and labels are read."""
+    return fitting.plan(parse(_configured(input, settings) if is_config(input) else {**settings, "input": input}))
+
+
+def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model:
+    """Open a stored result."""
+    return Model(open_result(Location.of(path, storage_options)))
+
+
+def convert(input: Any, output: _Path, **settings: Any) -> xr.Dataset:
+    """Write any input as a labelled Zarr store that is chunked for PCA, and open it."""
+    return converting.convert(parse({**settings, "input": input, "output": output}, CONVERT))
+
+
+def _configured(config: _Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    values = read_config(config)
+    if overrides.keys() & {"scheduler", "workers"}:  # either replaces the file's choice of cluster
+        values |= {"scheduler": None, "workers": None}
+    return {**values, **overrides}

@@ -1,0 +1,185 @@
+"""`reconstruct`: scores back to data in the input's units, lazily or written out."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pipeline import memory, records
+from pipeline.applying.projector import VariableModel, reconstructed
+from pipeline.errors import InputError, SettingsError, listing
+from pipeline.grid import Array, Axis, Grid, Index, compact, shape_of
+from pipeline.layout import Data, Layout
+from pipeline.matrix.regression import Design, design_for
+from pipeline.outputs import StoreOutput, label_phase, write_fields
+from pipeline.result import MODE, Result, for_users
+from pipeline.runtime.lazy import as_dask, by_place
+from pipeline.runtime.threads import ThreadRuntime
+from pipeline.session import open_session
+from pipeline.settings import Settings
+from pipeline.sources.arrays import DaskReader, NumpyReader, field_of, from_object
+from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.zarr_store import open_location
+
+_CHUNK_BYTES = 16_000_000
+_FEWEST_SAMPLES = 64  # in a chunk, so that the components are not read again for every few samples
+_WORK_BYTES = 50_000_000
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """Makes any box of one variable from the scores of its samples."""
+
+    layout: Layout  # of this variable alone
+    model: VariableModel
+    design: Design | None
+
+    def block(self, index: Index, scores: Array) -> Array:
+        (field,) = self.layout.fields
+        samples, features = self.layout.split(field, index)
+        values = np.empty((*shape_of(samples), *shape_of(features)), field.dtype)
+        lines = values.reshape(math.prod(shape_of(samples)), -1)
+        reconstructed(
+            self.model,
+            scores.reshape(len(lines), -1),
+            self.design.rows(samples) if self.design else None,
+            features,
+            lines,
+        )
+        dims = (*self.layout.sample_dims, *self.layout.feature_dims(field))
+        return values.transpose([dims.index(dim) for dim in field.dims])
+
+
+class _Reader(Reader):
+    def __init__(self, expansion: _Expansion, scores: Field) -> None:
+        self.expansion, self.scores = expansion, scores
+        (field,) = expansion.layout.fields
+        samples = expansion.layout.sample_chunks().cells
+        work = (
+            min(_WORK_BYTES, 24 * field.chunks.cells)
+            + expansion.model.read_bytes
+            + scores.read_bytes(samples * scores.shape[-1])
+        )
+        self.cost = ReadCost(work, 0, max(each.reader.cost.resident_bytes for each in (scores, expansion.model.mean)))
+
+    def read(self, index: Index, out: Array) -> Array:
+        layout = self.expansion.layout
+        samples = layout.split(layout.fields[0], index)[0]
+        return self.expansion.block(index, self.scores.read((*samples, slice(0, self.scores.shape[-1]))))
+
+
+def reconstruct(result: Result, scores: Any, modes: int | Sequence[int] | None, settings: Settings) -> xr.Dataset:
+    given, labels, numbers = _scores(result, scores, modes)
+    for variable in result.variables:
+        labels |= result.labels(result.feature_dims(variable))
+    fields = [_field(result, variable, given, labels, numbers) for variable in result.variables]
+    attrs = {"multi_indexes": result.dataset.attrs["multi_indexes"]}
+    if not settings.output:
+        if settings.scheduler or settings.workers:
+            raise SettingsError("A lazy result runs where it is computed. Give an output, or make a Client active.")
+        phases = [memory.Phase(field.read_bytes(field.chunks.cells)) for field in fields]
+        memory.threads_or_refuse(phases, ThreadRuntime(settings.memory_limit).budget, "This reconstruction")
+        variables = {field.name: (field.dims, _lazy(field, given), field.attrs) for field in fields}
+        return for_users(xr.Dataset(variables, xr.Coordinates(labels, indexes={}), attrs))
+
+    if isinstance(given.reader, DaskReader):
+        fields = [field_of(field.name, xr.Variable(field.dims, _lazy(field, given), field.attrs)) for field in fields]
+    files = (result.location,) if result.location else ()
+    work = records.digest(("reconstruct", result.dataset.attrs["id"], numbers))
+    with open_session(Source("the result", {}, {}, files=files), settings, work, repeatable=scores is None) as session:
+        if not session.workspace.is_published:
+            runtime = session.runtime
+            runtime.threads = memory.threads_or_refuse([label_phase(labels, False)], runtime.budget, "Reconstructing")
+            output = session.start("", 0, sum(field.nbytes for field in fields))
+            assert isinstance(output, StoreOutput)
+            write_fields(output, [(field, field.chunks) for field in fields], "Reconstructing")
+            output.put(labels)
+            session.check_input_unchanged()
+            output.publish(attrs, labels)
+        assert session.workspace.output is not None
+        return for_users(open_location(session.workspace.output).set_coords(list(labels)))
+
+
+def _scores(
+    result: Result, scores: Any, modes: int | Sequence[int] | None
+) -> tuple[Field, dict[str, xr.Variable], Array]:
+    """The scores as samples × the chosen modes, the samples' labels, and those modes' numbers."""
+    count = result.dataset.sizes[MODE]
+    if scores is None:
+        if "scores" not in result.dataset:
+            raise SettingsError("This result has no scores. Give some, from transform, or fit with scores: true.")
+        field, labels, held = (
+            result.field("scores"),
+            result.labels(result.sample_dims),
+            np.arange(1, count + 1),
+        )
+    else:
+        scores = scores["scores"] if isinstance(scores, xr.Dataset) and "scores" in scores else scores
+        if not isinstance(scores, xr.DataArray):
+            scores = scores if hasattr(scores, "ndim") else np.asarray(scores)
+            if scores.ndim - 1 not in (0, len(result.sample_dims)):
+                raise InputError(f"The scores must have the dimensions ({listing((*result.sample_dims, MODE))}).")
+            scores = xr.DataArray(scores, dims=(*result.sample_dims[: scores.ndim - 1], MODE))
+        if MODE not in scores.dims:
+            if MODE not in scores.coords:
+                raise InputError(f"The scores have no dimension {MODE!r}, only ({listing(scores.dims)}).")
+            scores = scores.expand_dims(MODE)
+        source = from_object(scores.transpose(..., MODE).rename("scores"))
+        field = source.fields["scores"]
+        labels = {name: each for name, each in source.coords.items() if MODE not in each.dims}
+        held = source.coords[MODE].to_numpy() if MODE in source.coords else np.arange(1, field.shape[-1] + 1)
+    numbers = (
+        held if modes is None else np.arange(1, modes + 1) if isinstance(modes, int | np.integer) else np.array(modes)
+    )
+    known = np.intersect1d(held, np.arange(1, count + 1))
+    if numbers.ndim != 1 or not len(numbers) or not np.isin(numbers, known).all() or len(set(numbers)) < len(numbers):
+        raise SettingsError(f"modes must be a count, or distinct numbers among {listing(known)}. They count from 1.")
+    positions = np.array([held.tolist().index(number) for number in numbers.tolist()])
+    return field.isel({MODE: compact(positions)}), labels, numbers.astype(int)
+
+
+def _field(result: Result, variable: str, scores: Field, labels: dict[str, xr.Variable], numbers: Array) -> Field:
+    described, model = (
+        result.variables[variable],
+        VariableModel.of(result, variable, {MODE: compact(numbers - 1)}),
+    )
+    samples, features = scores.dims[:-1], model.mean.dims
+    if clash := set(samples) & set(features):
+        raise InputError(f"The scores have the dimension {clash.pop()!r}, which is one of the features.")
+    dtype = np.dtype(np.float64 if described["dtype"] == "float64" else np.float32)
+    cells, n_samples = _CHUNK_BYTES // dtype.itemsize, math.prod(scores.shape[:-1])
+    columns = Grid.of_cells(model.mean.shape, cells // min(n_samples, _FEWEST_SAMPLES))
+    rows = Grid.of_cells(scores.shape[:-1], cells // max(columns.cells, 2 * len(numbers)))
+    axes = dict(zip((*samples, *features), (*rows.axes, *columns.axes), strict=True))
+    dims = tuple(described["dims"]) if set(described["dims"]) == set(axes) else tuple(axes)
+    field = Field(
+        variable,
+        dims,
+        Grid(tuple(axes[dim] for dim in dims)),
+        dtype,
+        NumpyReader(np.empty(0)),
+        described["attrs"],
+    )
+    layout = Layout(samples, (field,))
+    design = design_for(Data(Source("the scores", {}, labels), layout), result.settings, result.info("regression"))
+    return replace(field, reader=_Reader(_Expansion(layout, model, design), scores))
+
+
+def _lazy(field: Field, scores: Field) -> Any:
+    if not isinstance(scores.reader, DaskReader):
+        return as_dask(field, field.chunks)
+    assert isinstance(field.reader, _Reader)
+    expansion, grid = field.reader.expansion, field.chunks
+    layout, modes = expansion.layout, scores.shape[-1]
+    blocks = as_dask(scores, Grid((*layout.sample_chunks().axes, Axis.regular(modes, modes))))
+    # Dask lines blocks up from the last dimension, so the scores get the variable's dimensions, after `mode`.
+    lined_up = xr.Variable(scores.dims, blocks).set_dims((MODE, *field.dims)).data
+    sample_axes, feature_axes = layout.split(field, range(1, 1 + len(field.dims)))
+
+    def expand(place: tuple[int, ...], block: Array) -> Array:
+        return expansion.block(grid.box_at(place[1:]), block.transpose(*sample_axes, *feature_axes, 0))[None]
+
+    return by_place("reconstruct", expand, Grid((Axis.regular(1, 1), *grid.axes)), field.dtype, lined_up)[0]

@@ -1,0 +1,155 @@
+"""The commands. Each reads its arguments, makes one call to the package, and prints."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import pipeline
+from pipeline import settings
+from pipeline.cli import tables
+from pipeline.cli.console import reporting, say
+from pipeline.cli.options import FIT, given, settings_options
+from pipeline.config import parse_yaml
+
+if TYPE_CHECKING:
+    from pipeline.model import Model
+
+MISSED_TOLERANCE = 3
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+inputs_argument = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with reporting():
+            return super().invoke(ctx)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(pipeline.__version__, prog_name="pca")
+def main() -> None:
+    """Principal component analysis for data that does not fit in memory.
+
+    \b
+    Example:
+      pca fit sst.zarr sst-pca.zarr --n-components 10 --weights coslat
+
+    Exits with 0 on success, 1 or 2 on an error, and 3 if a result was written but missed its tolerance.
+    """
+
+
+def one_or_many(inputs: tuple[str, ...]) -> str | list[str]:
+    return inputs[0] if len(inputs) == 1 else list(inputs)
+
+
+def load(result: str, values: dict[str, Any]) -> "Model":
+    return pipeline.load(result, settings.parse({"storage_options": values.get("storage_options", {})}).storage_options)
+
+
+def _conclude(model: "Model") -> None:
+    tables.print_modes(model)
+    if model._result.location:
+        say(f"Wrote {model._result.location}")
+    if not model._result.dataset.attrs["converged"]:
+        raise click.exceptions.Exit(MISSED_TOLERANCE)
+
+
+@main.command()
+@inputs_argument
+@click.argument("output")
+@settings_options(FIT)
+def fit(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Find the principal components of INPUT, and write them to OUTPUT.
+
+    INPUT is a path, glob or URL. After a crash, the same command goes on where it stopped.
+    """
+    _conclude(pipeline.fit(one_or_many(inputs), output=output, **given(options)))
+
+
+@main.command()
+@click.argument("config")
+@settings_options(("input", "output", *FIT))
+def run(config: str, **options: Any) -> None:
+    """Fit as the YAML file CONFIG says. Flags replace its settings."""
+    _conclude(pipeline.run(config, **given(options)))
+
+
+@main.command()
+@click.argument("inputs", metavar="INPUT...|CONFIG", nargs=-1, required=True)
+@as_json
+@settings_options(("output", *FIT))
+def plan(inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Show how a fit would run, from metadata alone."""
+    made = pipeline.plan(one_or_many(inputs), **given(options))
+    click.echo(json.dumps(made.as_dict(), indent=2) if as_json else str(made))
+
+
+@main.command()
+@click.argument("result")
+@as_json
+@settings_options(["storage_options"])
+def show(result: str, as_json: bool, **options: Any) -> None:
+    """Print the modes of RESULT and their variance."""
+    model = load(result, given(options))
+    if as_json:
+        click.echo(json.dumps(tables.summary(model), indent=2))
+    else:
+        tables.print_modes(model)
+
+
+@main.command()
+@click.argument("result")
+@inputs_argument
+@click.argument("output")
+@settings_options(settings.TRANSFORM)
+def transform(result: str, inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Project INPUT on the modes of RESULT, and write the scores to OUTPUT.
+
+    Gaps are treated as in the fit, unless --missing is given. With --anomalies, INPUT's own climatology
+    replaces the fit's.
+    """
+    values = given(options)
+    load(result, values).transform(one_or_many(inputs), output=output, **values)
+    say(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("result")
+@click.argument("output")
+@click.option("--modes", metavar="COUNT|LIST", help="How many leading modes, or which, as in 1,3. Default: all.")
+@settings_options(settings.RESOURCES)
+def reconstruct(result: str, output: str, modes: str | None, **options: Any) -> None:
+    """Write the data that the scores of RESULT stand for, in the original units."""
+    values = given(options)
+    chosen = parse_yaml(f"[{modes}]" if "," in modes and "[" not in modes else modes, "--modes") if modes else None
+    load(result, values).reconstruct(modes=chosen, output=output, **values)
+    say(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("result")
+@inputs_argument
+@click.argument("output")
+@settings_options(settings.UPDATE)
+def update(result: str, inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Add the samples of INPUT to RESULT, reading only those, and write the new result to OUTPUT.
+
+    RESULT must have been fitted with --updatable.
+    """
+    values = given(options)
+    _conclude(load(result, values).update(one_or_many(inputs), output=output, **values))
+
+
+@main.command()
+@inputs_argument
+@click.argument("output")
+@settings_options(settings.CONVERT)
+def convert(inputs: tuple[str, ...], output: str, **options: Any) -> None:
+    """Write INPUT as a labelled Zarr store that is chunked for PCA."""
+    pipeline.convert(one_or_many(inputs), output, **given(options))
+    say(f"Wrote {output}")

@@ -1,0 +1,183 @@
+"""A fit, from settings to a result."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pipeline import memory, planner, records
+from pipeline.applying.conforming import conform, open_like
+from pipeline.errors import InputError, SettingsError
+from pipeline.fitting import summary, updates
+from pipeline.fitting.decomposition import Outcome, decompose
+from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
+from pipeline.layout import Data, arrange
+from pipeline.location import storage_errors
+from pipeline.matrix.base import Matrix, Recipe
+from pipeline.matrix.panels import restage
+from pipeline.matrix.tall import TallMatrix
+from pipeline.matrix.wide import WideMatrix
+from pipeline.outputs import MemoryOutput, Output, StoreOutput, label_phase
+from pipeline.planner import Problem, Route
+from pipeline.plans import Budget, Plan
+from pipeline.progress import log
+from pipeline.result import MODE, STATE, Result, check_names, labels_of, open_result
+from pipeline.runtime import open_runtime
+from pipeline.session import Session, open_session
+from pipeline.settings import Settings
+from pipeline.solvers.base import Target
+from pipeline.sources import open_source
+from pipeline.sources.base import Request, Source
+from pipeline.store.workspace import Workspace
+
+
+def _open(settings: Settings) -> Source:
+    with storage_errors():
+        return open_source(settings.input, Request(settings.variables, settings.sample_dims), settings.storage_options)
+
+
+def plan(settings: Settings) -> Plan:
+    source = _open(settings)
+    with storage_errors(), open_runtime(settings) as runtime:
+        data, workspace = arrange(source, settings), Workspace(settings)
+        route, made = _choose(data, settings, workspace, runtime.budget)
+    notes = (*source.notes, *data.extents(list(settings.select or ())), *made.notes)
+    if shortage := workspace.shortage(made.scratch_bytes, route.problem.output_bytes(route.modes)):
+        notes = (*notes, shortage)
+    return replace(made, estimate=source.stage is not None, notes=notes)
+
+
+def _choose(
+    data: Data, settings: Settings, workspace: Workspace, budget: Budget, parent: Result | None = None
+) -> tuple[Route, Plan]:
+    check_names(data)
+    labels = label_phase(labels_of(data, settings.scores), in_memory=not settings.output)
+    recipe = Recipe.of(data, settings, updates.weights_of(parent) if parent else None)
+    problem = Problem(
+        data.layout,
+        recipe,
+        settings,
+        workspace.spools / "input",
+        labels,
+        parent.dataset.attrs["n_samples"] if parent else 0,
+    )
+    return planner.choose(problem, budget)
+
+
+def fit(settings: Settings) -> Result:
+    source = _open(settings)
+    with open_session(source, settings, _work(settings)) as session:
+        if session.workspace.is_published:
+            return published(session, settings)
+        return run(session, arrange(session.source, settings), settings)
+
+
+def _work(settings: Settings) -> str:
+    """The mathematics, with the contents of whatever the settings only point to."""
+    weights = settings.weights
+    arrays = (
+        [weights.to_numpy(), *(str(each.values.tolist()) for each in getattr(weights, "coords", {}).values())]
+        if hasattr(weights, "dims")
+        else []
+    )
+    return records.digest(("fit", json.dumps(settings.saved()), str(getattr(weights, "dims", "")), *arrays))
+
+
+def update(parent: Result, given: Settings) -> Result:
+    if "seen" not in parent.dataset.attrs:
+        raise SettingsError("This result keeps no moments, so it cannot be updated. Fit it with updatable: true.")
+    source = open_like(parent, given)
+    work = json.dumps(["update", parent.dataset.attrs["id"], given.saved()])
+    # The parent may be replaced in place, since it is read before anything is published.
+    place = Workspace(given).output
+    apart = (
+        [parent.location]
+        if parent.location and not (place and place.holds(parent.location) and parent.location.holds(place))
+        else []
+    )
+    with open_session(source, given, work, apart) as session:
+        settings = updates.settings_for(parent, given)
+        if session.workspace.is_published:
+            return published(session, settings)
+        conformed = conform(session.source, parent, given)
+        if (
+            conformed.present
+            or conformed.flipped is not None
+            or conformed.data.layout.sample_dims != parent.sample_dims
+        ):
+            raise InputError(
+                "An update needs the fit's own features and sample dimensions, all of them and coded alike."
+            )
+        return run(session, updates.with_fitted_features(conformed.data, parent), settings, parent)
+
+
+def published(session: Session, settings: Settings) -> Result:
+    assert session.workspace.output is not None
+    result = open_result(session.workspace.output)
+    summary.warn_of_misses(result.dataset, settings.tolerance, "", None)
+    return result
+
+
+def run(session: Session, data: Data, settings: Settings, parent: Result | None = None) -> Result:
+    """With a `parent`, the data's moments are merged into its."""
+    runtime = session.runtime
+    for line in data.extents(list(settings.select or ())):
+        log.info("%s", line)
+    route, made = _choose(data, settings, session.workspace, runtime.budget, parent)
+    seen = updates.seen_after(parent, data, session) if settings.updatable else None
+    cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
+    output = session.start(cut, made.scratch_bytes, route.problem.output_bytes(route.modes))
+    log.info("%s samples × %s features, through %s", f"{made.n_samples:,}", f"{made.n_features:,}", made.solver)
+
+    runtime.threads = made.threads
+    panels = restage(route.stored, route.problem.scratch, runtime) if route.restaged else route.stored
+    matrix: Matrix[Any] = (WideMatrix if panels.wide else TallMatrix)(data, panels, route.problem.recipe, runtime)
+    if isinstance(matrix, TallMatrix):
+        matrix.keeps_moments = settings.updatable
+        if parent is not None:
+            matrix.continue_from(updates.moments_of(parent))
+    outcome = decompose(matrix, route, Target(settings.n_components, settings.tolerance, settings.seed))
+    modes = summary.modes_of(outcome, matrix)
+    _finish(matrix, outcome, modes, output, parent)
+
+    attrs = summary.attributes(outcome, modes, matrix, session.fingerprint)
+    if parent is not None:
+        attrs |= {
+            "parent": parent.dataset.attrs["id"],
+            "settings": json.dumps(parent.info("settings") | {"scores": settings.scores}),
+        }
+    if seen is not None and isinstance(matrix, TallMatrix):
+        attrs |= updates.keep(output, matrix, seen)
+    labels = {MODE: xr.Variable(MODE, np.arange(1, modes.number + 1)), **labels_of(data, settings.scores)}
+    output.put(labels | summary.mode_variables(outcome, modes, matrix))
+    session.check_input_unchanged()
+    result = _close(output, attrs, labels)
+    summary.warn_of_misses(result.dataset, settings.tolerance, outcome.remedy, matrix.max_rank)
+    return result
+
+
+def _finish(matrix: Matrix[Any], outcome: Outcome, modes: Modes, output: Output, parent: Result | None) -> None:
+    problem, runtime = outcome.route.problem, matrix.runtime
+    # Only now is a fraction a count.
+    phases = replace(outcome.route, modes=modes.number).output_phases
+    runtime.threads = memory.threads_or_refuse(phases, runtime.budget, f"Writing {modes.number:,} modes")
+    if isinstance(matrix, WideMatrix):
+        finish_wide(matrix, modes, problem, output)
+    elif isinstance(matrix, TallMatrix):
+        components = tall_components(matrix, modes)
+        components *= rule_signs(problem.layout, components)
+        if parent is not None:
+            output.put({"mode_shift": updates.follow(parent, components)})
+        finish_tall(matrix, components, problem, output)
+
+
+def _close(output: MemoryOutput | StoreOutput, attrs: dict[str, Any], labels: Mapping[str, xr.Variable]) -> Result:
+    attrs["labels"] = json.dumps(list(labels))
+    if isinstance(output, MemoryOutput):
+        return Result(output.dataset("", labels, attrs), output.dataset(STATE, (), {}))
+    output.publish(attrs, labels, groups=[STATE])
+    assert output.workspace.output is not None
+    return open_result(output.workspace.output)

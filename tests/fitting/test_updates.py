@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import xarray as xr
+
+import pipeline
+from tests.reference import coslat, low_rank, reference, sea, store
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale": "std"}, {"solver": "tsqr"}, {"center": False}])
+def test_ten_updates_equal_one_fit(settings, small_blocks, tmp_path):
+    field = sea(steps=220) - 279
+    model = pipeline.fit(field[:20], n_components=4, weights="coslat", updatable=True, **settings)
+    for number in range(1, 11):
+        parent = model
+        model = model.update(
+            field[20 * number : 20 * number + 20], output=tmp_path / str(number) if number % 3 else None
+        )
+        alike = (model.dataset.components * parent.dataset.components).sum(["lat", "lon"])
+        assert (alike > 0).all()
+        np.testing.assert_allclose(model.dataset.mode_shift, np.degrees(np.arccos(alike.clip(max=1))), atol=1e-5)
+    expected = reference(field.values, 4, settings.get("center", True), "scale" in settings, coslat(field))
+    signs = np.sign(np.nansum(model.dataset.components.values.reshape(4, -1) * expected.components, axis=1))
+    np.testing.assert_allclose(model.dataset.explained_variance, expected.variance, rtol=1e-9)
+    np.testing.assert_allclose(model.dataset.explained_variance_ratio, expected.ratio, rtol=1e-9)
+    np.testing.assert_allclose(model.dataset.scores * signs, expected.scores[200:], atol=1e-7)
+    np.testing.assert_allclose(model.transform(field) * signs, expected.scores, atol=1e-7)
+    assert model.dataset.n_samples == 220
+
+
+def test_new_data_may_be_transposed_reversed_and_a_single_sample():
+    field = sea()
+    model = pipeline.fit(field[:59], n_components=3, updatable=True)
+    updated = model.update(field[59:, ::-1].transpose("lon", "time", "lat"))
+    np.testing.assert_allclose(updated.dataset.explained_variance, reference(field.values, 3).variance)
+    assert updated.dataset.components.dims == ("mode", "lat", "lon")
+
+
+def test_dropping_goes_on_in_an_update():
+    field = sea()
+    field[[4, 44], 0, 0] = np.nan
+    updated = pipeline.fit(field[:30], n_components=3, updatable=True, missing="drop").update(field[30:])
+    np.testing.assert_allclose(
+        updated.dataset.explained_variance, reference(np.delete(field.values, [4, 44], 0), 3).variance
+    )
+
+
+def test_an_update_may_replace_its_parent(tmp_path):
+    field = sea()
+    parent = pipeline.fit(field[:30], n_components=3, updatable=True, output=tmp_path / "model")
+    updated = parent.update(field[30:], output=tmp_path / "model", overwrite=True)
+    np.testing.assert_allclose(updated.dataset.explained_variance, reference(field.values, 3).variance)
+
+
+def test_samples_already_seen_are_refused():
+    field = sea()
+    model = pipeline.fit(field[:20], updatable=True, scores=False).update(field[20:40])
+    with pytest.raises(pipeline.PipelineError, match=r"already seen 2 .* time=2001-07-01"):
+        model.update(field.isel(time=[18, 19, 50]))
+
+
+def test_a_new_member_over_the_same_dates_is_new():
+    field = xr.concat([sea(seed=0), sea(seed=1)], xr.DataArray([1, 2], dims="member"))
+    model = pipeline.fit(field[:1], sample_dims=["member", "time"], updatable=True)
+    assert model.update(field[1:]).dataset.n_samples == 120
+
+
+def test_an_unlabelled_store_is_known_by_its_fingerprint(tmp_path):
+    path = store(low_rank(40, 6), tmp_path / "in.zarr", (10, 6))
+    with pytest.raises(pipeline.PipelineError, match="already holds"):
+        pipeline.fit(path, updatable=True).update(path)
+
+
+@pytest.mark.parametrize(("before", "after", "message"), [(True, False, "same mask"), (False, True, "scattered gaps")])
+def test_another_mask_is_refused(before, after, message):
+    with pytest.raises(pipeline.PipelineError, match=message):
+        pipeline.fit(sea(land=before)[:30], updatable=True).update(sea(land=after)[30:])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"missing": "mean"}, "missing: mean"),
+        ({"anomalies": "month"}, "anomalies"),
+        ({"detrend": True}, "detrend"),
+        ({"solver": "gram"}, "covariance or tsqr"),
+    ],
+)
+def test_settings_that_rule_updates_out_are_refused_at_the_fit(settings, message):
+    with pytest.raises(pipeline.PipelineError, match=message):
+        pipeline.fit(sea(), updatable=True, **settings)
+
+
+def test_too_wide_to_update_and_not_updatable():
+    with pytest.raises(pipeline.PipelineError, match="too wide to be updatable"):
+        pipeline.fit(np.zeros((5, 100_000), np.int8), updatable=True, memory_limit="2GB")
+    with pytest.raises(pipeline.PipelineError, match="updatable: true"):
+        pipeline.fit(sea()).update(sea())
