@@ -36,7 +36,11 @@ from pipeline.store.workspace import Workspace
 
 def _open(settings: Settings) -> Source:
     with storage_errors():
-        return open_source(settings.input, Request(settings.variables, settings.sample_dims), settings.storage_options)
+        return open_source(
+            settings.input,
+            Request(settings.variables, settings.sample_dims, None, settings.scale, settings.memory_limit),
+            settings.storage_options,
+        )
 
 
 def plan(settings: Settings) -> Plan:

@@ -135,6 +135,8 @@ class Request:
     variables: tuple[str, ...] | None = None
     sample_dims: tuple[str, ...] | None = None
     features: tuple[str, ...] | None = None  # of the fitted table, when its columns are wanted again
+    scale: str = "none"  # under "binomial" a negative genotype is a gap, so calls can stay int8
+    memory_bytes: int | None = None  # the user's limit, which staging must keep to
 
 
 @dataclass(frozen=True)
