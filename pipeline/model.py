@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
@@ -11,11 +11,15 @@ from pipeline import memory
 from pipeline import settings as declared
 from pipeline.applying.reconstruct import reconstruct
 from pipeline.applying.transform import transform
+from pipeline.errors import SettingsError
 from pipeline.fitting.run import update
 from pipeline.outputs import StoreOutput, label_phase
 from pipeline.result import MODE, STATE, Result, for_users, open_result
 from pipeline.session import open_session
 from pipeline.sources.base import Source
+
+if TYPE_CHECKING:
+    from pipeline.plots import Plots
 
 
 class Model:
@@ -69,6 +73,32 @@ class Model:
             output.put(variables)
             output.publish(result.dataset.attrs, result.labels(map(str, result.dataset.dims)), groups=[STATE])
             return Model(open_result(session.workspace.output))
+
+    def export(
+        self, path: str | os.PathLike[str], what: Literal["scores", "loadings"] = "scores", **settings: Any
+    ) -> None:
+        """Write the scores or the loadings as a table: CSV, TSV or Parquet, by the path's suffix.
+
+        Takes `overwrite` and the other resource settings.
+        """
+        from pipeline import exports
+
+        if what not in ("scores", "loadings"):
+            raise SettingsError(f"Cannot export {what!r}. Choose from: scores, loadings.")
+        write = exports.export_scores if what == "scores" else exports.export_loadings
+        write(self._result, declared.parse({**settings, "output": path}, declared.RESOURCES))
+
+    @property
+    def plot(self) -> "Plots":
+        """Pictures of the result, as in `model.plot.scree()`."""
+        from pipeline.plots import Plots
+
+        return Plots(self._result)
+
+    def _repr_html_(self) -> str:
+        from pipeline.plots.notebook import summary_html
+
+        return summary_html(self._result)
 
     def __repr__(self) -> str:
         dataset = self._result.dataset

@@ -153,3 +153,15 @@ def convert(inputs: tuple[str, ...], output: str, **options: Any) -> None:
     """Write INPUT as a labelled Zarr store that is chunked for PCA."""
     pipeline.convert(one_or_many(inputs), output, **given(options))
     say(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("result")
+@click.argument("output")
+@click.option("--what", type=click.Choice(["scores", "loadings"]), default="scores", help="Default: scores.")
+@settings_options(settings.RESOURCES)
+def export(result: str, output: str, what: Any, **options: Any) -> None:
+    """Write the scores or loadings of RESULT as a table: .csv, .tsv or .parquet."""
+    values = given(options)
+    load(result, values).export(output, what, **values)
+    say(f"Wrote {output}")
