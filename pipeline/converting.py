@@ -1,17 +1,20 @@
-"""`convert`: any input as a labelled Zarr store, chunked for PCA."""
+"""`convert`: any input as a labelled Zarr store, chunked for PCA, or a result's scores as a table."""
 
 import json
+import os
 
 import xarray as xr
 
 from pipeline import memory
 from pipeline.errors import SettingsError
+from pipeline.exports import export_scores
+from pipeline.exports.writing import is_table
 from pipeline.grid import Grid
 from pipeline.layout import arrange
-from pipeline.location import storage_errors
+from pipeline.location import Location, storage_errors
 from pipeline.matrix.panels import Panels, restage
 from pipeline.outputs import StoreOutput, label_phase, write_fields
-from pipeline.result import for_users
+from pipeline.result import for_users, open_result
 from pipeline.runtime.jobs import LARGEST_BLOCK, Part, Scan
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
@@ -20,13 +23,15 @@ from pipeline.sources.base import Request
 from pipeline.sources.zarr_store import open_location
 
 
-def convert(settings: Settings) -> xr.Dataset:
+def convert(settings: Settings) -> xr.Dataset | str:
+    """The new store, or the path of the table."""
     if not settings.output:
         raise SettingsError("convert needs an output.")
+    if is_table(settings.output):
+        return _export(settings)
+    request = Request(settings.variables, settings.sample_dims, memory_bytes=settings.memory_limit)
     with storage_errors():
-        source = open_source(
-            settings.input, Request(settings.variables, settings.sample_dims), settings.storage_options
-        )
+        source = open_source(settings.input, request, settings.storage_options)
     with open_session(source, settings, json.dumps(["convert", settings.saved()])) as session:
         if not session.workspace.is_published:
             _write(session, settings)
@@ -34,11 +39,24 @@ def convert(settings: Settings) -> xr.Dataset:
         return for_users(open_location(session.workspace.output))
 
 
+def _export(settings: Settings) -> str:
+    is_path = isinstance(settings.input, str | os.PathLike)
+    location = Location.of(settings.input, settings.storage_options) if is_path else None
+    with storage_errors():
+        if location is None or (location.exists() and not (location / "zarr.json").exists()):
+            raise SettingsError("Only the scores of a result convert to a table. For data, end the output in .zarr.")
+    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)]:
+        raise SettingsError(f"The setting {given[0]!r} does not apply to a result, whose scores are written whole.")
+    return export_scores(open_result(location), settings)
+
+
 def _write(session: Session, settings: Settings) -> None:
     """Chunks span the short side of the matrix, so that every solver reads them as they are."""
     data, runtime = arrange(session.source, settings), session.runtime
     layout, source = data.layout, data.source
     stored = Panels(layout, wide=layout.n_features > layout.n_samples)
+    if stored.sparse:  # cannot be restaged, so it is cut the way it is stored
+        stored = min(stored, Panels(layout, not stored.wide), key=lambda panels: panels.lines / panels.long)
     restaged, spools = stored.gains_from_restaging, session.workspace.spools / "input"
     parts = _parts(stored.restaged(spools) if restaged else stored)
     # Masks, areas and the like are kept, since a fit may name them as weights.
@@ -54,7 +72,7 @@ def _write(session: Session, settings: Settings) -> None:
     phases = [memory.copying(Scan((*parts, *others))), label_phase(labels, in_memory=False)]
     phases += [memory.copying(stored.restaging_scan)] * restaged
     runtime.threads = memory.threads_or_refuse(phases, runtime.budget, "This conversion")
-    output = session.start(f"{restaged} {source.selection}", layout.nbytes * restaged, 0)
+    output = session.start(f"{restaged} {source.selection}", layout.nbytes * restaged, _disk_bytes([*parts, *others]))
     assert isinstance(output, StoreOutput)
     if restaged:
         restage(stored, spools, runtime)
@@ -65,6 +83,11 @@ def _write(session: Session, settings: Settings) -> None:
         {"sample_dims": list(layout.sample_dims), "kind": source.kind, "labels": json.dumps(list(labels))},
         labels,
     )
+
+
+def _disk_bytes(parts: list[Part]) -> int:
+    """Floats hardly compress. Integers, such as genotypes and pixels, may shrink to a quarter."""
+    return sum(field.nbytes // (1 if field.dtype.kind == "f" else 4) for field, _ in parts)
 
 
 def _parts(panels: Panels) -> list[Part]:

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -13,6 +13,9 @@ from pipeline.applying.conforming import open_like
 from pipeline.applying.lazy_scores import lazy_scores
 from pipeline.applying.projection import Projection, prepare, remove_climatology
 from pipeline.applying.projector import Projector
+from pipeline.exports.sheets import Sheet
+from pipeline.exports.table_output import TableOutput
+from pipeline.exports.writing import disk_bytes, is_table, writing_phase
 from pipeline.grid import Array, Axis, Grid, whole
 from pipeline.matrix.panels import Panels, restage
 from pipeline.memory import Phase
@@ -22,11 +25,13 @@ from pipeline.runtime.jobs import Block, Job
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.session import Session, open_session, scratch_until_exit
 from pipeline.settings import Settings
+from pipeline.sources.arrays import field_of
 from pipeline.sources.zarr_store import open_location
 from pipeline.store.sinks import Piece, Sink
 
 
-def transform(result: Result, settings: Settings) -> xr.DataArray:
+def transform(result: Result, settings: Settings) -> xr.DataArray | str:
+    """The scores, or the path of the table that they were written to."""
     source = open_like(result, settings)
     if not (settings.output or settings.scheduler or settings.workers):
         projection = prepare(source.stage(scratch_until_exit(settings)) if source.stage else source, result, settings)
@@ -44,13 +49,22 @@ def transform(result: Result, settings: Settings) -> xr.DataArray:
     with open_session(source, settings, work, [result.location] if result.location else []) as session:
         if not session.workspace.is_published:
             projection = prepare(session.source, result, settings)
-            output = _compute(projection, session)
+            output = _compute(projection, session, _sheet(projection) if is_table(settings.output) else None)
             if isinstance(output, MemoryOutput):
                 return for_users(output.dataset("", projection.labels, projection.dataset_attrs))["scores"]
             output.publish(projection.dataset_attrs, projection.labels)
         assert session.workspace.output is not None
+        if is_table(settings.output):
+            return str(session.workspace.output)
         written = open_location(session.workspace.output)
     return for_users(written.set_coords([name for name in written.data_vars if name != "scores"]))["scores"]
+
+
+def _sheet(projection: Projection) -> Sheet:
+    """The table to be, with zeros that take no memory in place of the scores."""
+    shape = (*projection.data.layout.sample_shape, projection.projector.modes)
+    scores = xr.Variable(projection.dims, np.broadcast_to(projection.dtype.type(0), shape))
+    return Sheet.of(field_of("scores", scores), projection.labels)
 
 
 @dataclass(frozen=True)
@@ -67,7 +81,7 @@ class _Way:
         return self.panels is not self.stored
 
 
-def _ways(projection: Projection, session: Session) -> Iterator[_Way]:
+def _ways(projection: Projection, session: Session, sheet: Sheet | None) -> Iterator[_Way]:
     """The best first."""
     layout, projector = projection.data.layout, projection.projector
     in_memory = session.workspace.output is None
@@ -90,15 +104,16 @@ def _ways(projection: Projection, session: Session) -> Iterator[_Way]:
             Phase(fold, all_sums * panels.wide, shared, gathered * (not panels.wide)),
             Phase(client=resident + gathered),
         ]
-        phases.append(label_phase(projection.labels, in_memory))
+        writing = writing_phase([sheet]) if sheet else label_phase(projection.labels, in_memory)
+        phases.append(replace(writing, shared=writing.shared + resident, client=writing.client + gathered // 2))
         if restaged:
             phases.append(Phase(stored.restaging_scan.read_bytes + stored.restaging_scan.block_bytes, shared=resident))
         yield _Way(stored, panels, holds_model, phases)
 
 
-def _compute(projection: Projection, session: Session) -> MemoryOutput | StoreOutput:
+def _compute(projection: Projection, session: Session, sheet: Sheet | None) -> MemoryOutput | StoreOutput:
     layout, projector, runtime = projection.data.layout, projection.projector, session.runtime
-    ways = list(_ways(projection, session))
+    ways = list(_ways(projection, session, sheet))
     smallest = min(ways, key=lambda way: memory.peak(way.phases, 1, runtime.budget))
     way = next((way for way in ways if memory.threads_within(way.phases, runtime.budget)), smallest)
     runtime.threads = memory.threads_or_refuse(way.phases, runtime.budget, "This transform")
@@ -106,7 +121,10 @@ def _compute(projection: Projection, session: Session) -> MemoryOutput | StoreOu
     size = layout.n_samples * projector.modes * projection.dtype.itemsize
     ragged = session.workspace.output is not None and not way.panels.wide and not way.panels.grids[0].is_regular
     cut = f"{way.stored.wide} {way.restaged} {projection.data.source.selection}"
-    output = session.start(cut, layout.nbytes * way.restaged + size * ragged, size)
+    parts, written = disk_bytes([sheet], session.workspace) if sheet else (0, size)
+    output = session.start(cut, layout.nbytes * way.restaged + size * bool(ragged or sheet) + parts, written)
+    if sheet:
+        output = TableOutput(session.workspace, runtime, sheet)
 
     panels = restage(way.stored, session.workspace.spools / "input", runtime) if way.restaged else way.stored
     design = projection.own_climatology

@@ -1,0 +1,62 @@
+"""A labelled variable over modes, seen as rows: one for each combination of its other dimensions, in C order."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import xarray as xr
+
+from pipeline.grid import Array, Axis, Box, Grid, shape_of
+from pipeline.layout import spread
+from pipeline.result import MODE
+from pipeline.sources.base import Field
+
+PART_BYTES = 16_000_000
+_TEXT_BYTES = 100  # of a label as a Python object
+
+
+@dataclass(frozen=True)
+class Sheet:
+    values: Field  # `mode` is its last dimension
+    modes: tuple[str, ...]  # the headings of the values
+    labels: Mapping[str, xr.Variable]
+    numbered: tuple[str, ...]  # dimensions without labels, whose positions stand in
+
+    @classmethod
+    def of(cls, values: Field, coords: Mapping[str, xr.Variable], variable: str | None = None) -> Self:
+        dims = tuple(dim for dim in values.dims if dim != MODE)
+        modes = tuple(f"PC{number}" for number in coords[MODE].to_numpy())
+        along = {name: each for name, each in coords.items() if each.dims and set(each.dims) <= set(dims)}
+        labels = {"variable": xr.Variable((), np.array(variable, object))} if variable else {}
+        for name in dict.fromkeys([*(dim for dim in dims if dim in along), *along]):
+            heading = name
+            while heading in modes or heading in labels:
+                heading += "_label"
+            labels[heading] = along[name]
+        numbered = tuple(dim for dim in dims if not any(dim in each.dims for each in along.values()))
+        return cls(values.transpose((*dims, MODE)), modes, labels, numbered)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.values.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        labels = sum(8 if each.dtype.kind in "biufmM" else _TEXT_BYTES for each in self.labels.values())
+        return 8 * (len(self.modes) + len(self.numbered)) + labels
+
+    @property
+    def grid(self) -> Grid:
+        """Each box is a run of rows, and becomes one part of the table."""
+        rows = Grid.of_cells(self.values.shape[:-1], max(1, PART_BYTES // self.row_bytes))
+        return Grid((*rows.axes, Axis.regular(len(self.modes), len(self.modes))))
+
+    def columns(self, box: Box, block: Array) -> dict[str, Array]:
+        dims, runs = self.values.dims[:-1], box[:-1]
+        columns = {name: spread(each, dims, runs) for name, each in self.labels.items()}
+        for dim, run, within in zip(dims, runs, np.indices(shape_of(runs), sparse=True), strict=True):
+            if dim in self.numbered:
+                columns[dim] = np.broadcast_to(within + run.start, shape_of(runs)).ravel()
+        return columns | dict(zip(self.modes, block.reshape(-1, len(self.modes)).T, strict=True))
