@@ -1,24 +1,37 @@
 """Finds the input's format and opens it. A format is a module with `open_source`, and a line here."""
 
-import glob
 import os
+import shlex
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 import zarr
 
-from pipeline.errors import InputError, SettingsError, suggestion
+from pipeline.errors import InputError, SettingsError, listing
 from pipeline.location import Location
-from pipeline.sources import arrays, sparse_matrices, zarr_store
+from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.base import Request, Source
 
 # Module -> the endings of its file names.
 _FORMATS = {
-    "zarr_store": (".zarr",),
+    "zarr_store": (".zarr", ".zip", ".vcz"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
     "tables": (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".csv.zst", ".parquet", ".pq"),
     "anndata_files": (".h5ad",),
+    "plink": (".bed", ".bim", ".fam"),
+    "images": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp", ".gif", ".webp"),
+}
+# Endings that are not read -> the command that converts such a file.
+_CONVERSIONS = {
+    (".pgen", ".pvar", ".psam"): "plink2 --pfile {stem} --max-alleles 2 --make-bed --out {stem}",
+    (".bgen",): "plink2 --bgen {file} ref-first --sample {stem}.sample --make-bed --out {stem}",
+    (".vcf", ".vcf.gz", ".vcf.bgz"): "plink2 --vcf {file} --max-alleles 2 --make-bed --out {stem}",
+    (".bcf",): "plink2 --bcf {file} --max-alleles 2 --make-bed --out {stem}",
+    (".ped",): "plink2 --pedmap {stem} --make-bed --out {stem}",
+    (".grib", ".grib2", ".grb", ".grb2"): "cdo -f nc4 copy {file} {stem}.nc",
 }
 
 
@@ -26,51 +39,82 @@ def open_source(data: Any, request: Request, storage_options: dict[str, Any] | N
     """Open a path, glob, URL, list of them, or an object. Only metadata is read."""
     if data is None:
         raise SettingsError("There is no input. Give a path, a glob or a URL as the setting 'input'.")
-    if isinstance(data, zarr.Array | zarr.Group):
-        return _from_zarr_object(data)
-    if hasattr(data, "tocsr"):
-        return sparse_matrices.from_matrix(data)
     paths = data if isinstance(data, list | tuple) and data else [data]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
-        return arrays.from_object(data)
+        return _from_object(data, request)
     origin = tuple(Location.of(path, storage_options) for path in paths)
-    locations = [match for each in origin for match in _matches(each)]
-    formats = {_format_of(location): location for location in locations}
+    formats: dict[str, list[Location]] = {}
+    notes: list[str] = []
+    for each in origin:
+        module, locations, others = _contents(each)
+        formats.setdefault(module, []).extend(locations)
+        if others:
+            notes.append(f"Left out of {each}, as not of its format: {listing((o.name for o in others), 5)}")
+    module, locations = _one_format(formats)
+    source: Source = _module(module).open_source(locations, request)
+    return replace(source, origin=origin, notes=(*notes, *source.notes))
+
+
+def _module(name: str) -> Any:
+    return import_module(f"{__name__}.{name}")
+
+
+def _from_object(data: Any, request: Request) -> Source:
+    source: Source
+    if isinstance(data, zarr.Array | zarr.Group):
+        source = zarr_store.from_object(data, request)
+    elif _is_a(data, "pandas", "DataFrame") or _is_a(data, "pyarrow", "Table"):
+        source = _module("tables").from_frame(data, request)
+    elif _is_a(data, "anndata", "AnnData"):
+        source = _module("anndata_files").from_anndata(data, request)
+    elif hasattr(data, "tocsr"):
+        source = sparse_matrices.from_matrix(data)
+    else:
+        source = arrays.from_object(data)
+    return source
+
+
+def _is_a(data: Any, library: str, kind: str) -> bool:
+    """Without importing the library: whoever made such an object already has."""
+    return library in sys.modules and isinstance(data, getattr(sys.modules[library], kind))
+
+
+def _contents(given: Location) -> tuple[str, list[Location], list[Location]]:
+    """The format of a path, folder or glob, its files of that format, and the others."""
+    found = finding.files_of(given)
+    formats: dict[str, list[Location]] = {}
+    for location in found:
+        formats.setdefault(_format_of(location), []).append(location)
+    others = formats.pop("", [])
+    # Checksums and lists of labels often lie beside the data.
+    if len(formats) == 2 and len(formats.get("tables", found)) < len(found) / 2:
+        others += formats.pop("tables")
+    if not formats:
+        raise _unknown_format(others)
+    return *_one_format(formats), others
+
+
+def _one_format(formats: dict[str, list[Location]]) -> tuple[str, list[Location]]:
     if len(formats) > 1:
-        raise InputError(f"The input mixes formats: {' and '.join(map(str, formats.values()))}. Give one kind.")
-    source: Source = import_module(f"{__name__}.{next(iter(formats))}").open_source(locations, request)
-    return replace(source, origin=origin)
-
-
-def _from_zarr_object(node: zarr.Array[Any] | zarr.Group) -> Source:
-    if not isinstance(node.store, zarr.storage.LocalStore):
-        return zarr_store.from_node(node, "the input")
-    location = Location.of(node.store.root / node.path)
-    return replace(zarr_store.from_node(node, str(location)), files=(location,), origin=(location,))
-
-
-def _matches(location: Location) -> list[Location]:
-    if location.exists() or (not location.is_local and _is_zarr(location)):
-        return [location]
-    if glob.has_magic(location.url):
-        start = location.url.removesuffix(location.path)
-        if found := sorted(location.fs.glob(location.path)):
-            return [replace(location, url=start + path) for path in found]
-        raise InputError(f"No file matches {location}.")
-    neighbours = location.parent.children() if location.is_local else []
-    hint = suggestion(location.name, neighbours)
-    raise InputError(f"The input {location} does not exist. {hint if hint.endswith('?') else 'Check the path.'}")
-
-
-def _is_zarr(location: Location) -> bool:
-    return any((location / marker).exists() for marker in zarr_store.MARKERS)
+        examples = " and ".join(str(each[0]) for each in formats.values())
+        raise InputError(f"The input mixes formats: {examples}. Give one kind, by a glob or a list.")
+    return next(iter(formats.items()))
 
 
 def _format_of(location: Location) -> str:
-    for module, endings in _FORMATS.items():
-        if location.name.lower().endswith(endings):
-            return module
-    if _is_zarr(location):
-        return "zarr_store"
+    """Empty if it is not known."""
+    name = finding.container_of(location)[0].name.lower()
+    module = next((module for module, endings in _FORMATS.items() if name.endswith(endings)), "")
+    if module == "zarr_store" or (not module and finding.is_zarr(location)):
+        return "anndata_files" if zarr_store.holds_anndata(location) else "zarr_store"
+    return module
+
+
+def _unknown_format(files: Sequence[Location]) -> InputError:
+    for file in files:
+        for endings, command in _CONVERSIONS.items():
+            if ending := next((each for each in endings if file.name.lower().endswith(each)), None):
+                filled = command.format(file=shlex.quote(str(file)), stem=shlex.quote(str(file)[: -len(ending)]))
+                return InputError(f"{ending} files cannot be read directly. Convert it first: {filled}")
     known = ", ".join(ending for endings in _FORMATS.values() for ending in endings)
-    raise InputError(f"Cannot tell the format of {location}. It is no Zarr store, and does not end in {known}.")
+    return InputError(f"Cannot tell the format of {files[0]}. It is no Zarr store, and does not end in {known}.")

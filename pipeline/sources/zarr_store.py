@@ -1,36 +1,145 @@
 """Zarr stores of format 2 or 3: groups and bare arrays."""
 
+import json
+import os
 import warnings
-from collections.abc import Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 import zarr
+from zarr.storage import LocalStore, ZipStore
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, SettingsError, listing, suggestion
+from pipeline.grid import compact
 from pipeline.location import Location
+from pipeline.sources import finding, genotypes, vcf_zarr
 from pipeline.sources.arrays import UNNAMED, bare_dims, from_dataset
 from pipeline.sources.base import Field, Request, Source
+from pipeline.sources.joining import join_samples
 from pipeline.sources.packing import ATTRIBUTES, Packing
 from pipeline.sources.zarr_chunks import ZarrReader
 
-MARKERS = ("zarr.json", ".zgroup", ".zarray")
+Node = zarr.Array[Any] | zarr.Group
+
+
+class _Zipped(ZipStore):
+    async def get(self, key: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await super().get(key, *arguments, **options)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise InputError(f"The chunk {self.path}/{key} is damaged ({error}). Restore the archive.") from None
 
 
 def open_source(locations: Sequence[Location], request: Request) -> Source:
-    if len(locations) > 1:
-        raise InputError(f"Cannot join {len(locations)} Zarr stores. Give one.")
-    (location,) = locations
+    return _from_nodes([(_open(each), str(each), (finding.container_of(each)[0],)) for each in locations], request)
+
+
+def from_object(node: Node, request: Request) -> Source:
+    if not isinstance(node.store, LocalStore):
+        return _from_nodes([(node, "the input", ())], request)
+    location = Location.of(node.store.root / node.path)
+    return replace(_from_nodes([(node, str(location), (location,))], request), origin=(location,))
+
+
+def holds_anndata(location: Location) -> bool:
+    return _open(location).attrs.get("encoding-type") == "anndata"
+
+
+def _open(location: Location) -> Node:
+    file, inside = finding.container_of(location)
     try:
-        node = zarr.open(location.zarr_store(), mode="r")
-    except (ValueError, TypeError, KeyError) as error:
+        if file.suffix != ".zip":
+            return zarr.open(location.zarr_store(), mode="r")
+        finding.check_local(file, "A zipped store")
+        root = _root_in_zip(file)
+        return zarr.open(_Zipped(file.path, mode="r"), path=f"{root}/{inside}".strip("/"), mode="r")
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"There is no Zarr array or group at {location}. Check the path.") from None
+    except (ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot open {location} as a Zarr store: {error}") from None
-    return replace(from_node(node, str(location)), files=(location,))
 
 
-def from_node(node: zarr.Array[Any] | zarr.Group, name: str) -> Source:
+def _root_in_zip(file: Location) -> str:
+    """`zip -r` puts the store's own folder in front."""
+    with zipfile.ZipFile(file.path) as archive:
+        parts = (name.rpartition("/") for name in archive.namelist())
+        folders = {folder for folder, _, name in parts if name in finding.ZARR_MARKERS}
+    if not folders:
+        raise InputError(f"{file} holds no Zarr store. Unpack it, and give the files inside.")
+    return os.path.commonpath(folders)
+
+
+def _from_nodes(nodes: Sequence[tuple[Node, str, tuple[Location, ...]]], request: Request) -> Source:
+    calls = [
+        (node, name, files)
+        for node, name, files in nodes
+        if isinstance(node, zarr.Group) and vcf_zarr.holds_calls(node)
+    ]
+    if len(calls) == len(nodes) and set(request.variables or ()) <= {genotypes.NAME, vcf_zarr.CALLS}:
+        parts = [replace(vcf_zarr.from_group(node, name), files=files) for node, name, files in calls]
+        source = genotypes.join_variants(parts, request)
+        if request.variables == (vcf_zarr.CALLS,):
+            return replace(source, fields={vcf_zarr.CALLS: replace(source.fields[genotypes.NAME], name=vcf_zarr.CALLS)})
+        return source
+    return join_samples((replace(_as_input(node, name, request), files=files) for node, name, files in nodes), request)
+
+
+def _as_input(node: Node, name: str, request: Request) -> Source:
+    try:
+        source = from_node(node, name)
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise InputError(f"Cannot open {name} as a labelled Zarr store: {error}") from None
+    if isinstance(node, zarr.Array):
+        return replace(source, notes=_fill_notes([node], name))
+    lacking = [each for each in request.variables or () if each not in source.fields]
+    if (lacking or not source.fields) and (groups := sorted(node.group_keys())):
+        raise InputError(
+            f"{name} has no {f'variable {lacking[0]!r}' if lacking else 'data'} of its own, but the groups "
+            f"{listing(groups)}. Add one to the path, as in {name}/{groups[0]}."
+        )
+    source = replace(source, notes=_fill_notes((each for key, each in node.arrays() if key in source.fields), name))
+    return _as_converted(source, node.attrs, request) if isinstance(node.attrs.get("sample_dims"), list) else source
+
+
+def _fill_notes(arrays: Iterable[zarr.Array[Any]], name: str) -> tuple[str, ...]:
+    """In format 3 the fill value stands for unwritten cells, and says nothing of gaps."""
+    return tuple(
+        f"{each.basename or name} has the fill value {each.fill_value}, which is read as a number. If it marks gaps, "
+        "give the array the attribute missing_value."
+        for each in arrays
+        if each.metadata.zarr_format == 3
+        and each.dtype.kind in "iuf"
+        and np.nan_to_num(each.fill_value) != 0
+        and not {"_FillValue", "missing_value"} & set(each.attrs)
+    )
+
+
+def _as_converted(source: Source, attrs: Mapping[str, Any], request: Request) -> Source:
+    """A store that `convert` wrote behaves as its original did."""
+    source = replace(source, sample_dims=tuple(attrs["sample_dims"]), kind=attrs.get("kind", "array"))
+    if source.kind == "genotypes":
+        return replace(source, fields={name: genotypes.with_gaps(f, request) for name, f in source.fields.items()})
+    if source.kind != "table" or request.features or request.variables in (None, tuple(source.fields)):
+        return source
+    columns, asked = pd.Index(source.coords["feature"].to_numpy().astype(str)), list(request.variables or ())
+    positions = columns.get_indexer(asked)
+    if (positions < 0).any():
+        name = asked[positions.argmin()]
+        raise SettingsError(f"There is no feature {name!r} in {source.name}. {suggestion(name, columns)}")
+    return source.isel({"feature": compact(positions)})
+
+
+def from_node(node: Node, name: str) -> Source:
     if isinstance(node, zarr.Array):
         return Source(name, {UNNAMED: _bare_field(UNNAMED, node, name)}, {})
     arrays = dict(node.arrays())
@@ -39,6 +148,8 @@ def from_node(node: zarr.Array[Any] | zarr.Group, name: str) -> Source:
     if len(unnamed) == len(arrays):
         return Source(name, fields, {})
     dataset = open_group(node, drop_variables=unnamed, mask_and_scale=_masked(arrays))
+    if node.attrs.get("written_by") == "pca-pipeline":  # CF cannot list a label whose name holds a space
+        dataset = dataset.set_coords(json.loads(str(node.attrs.get("labels", "[]"))))
     for key, variable in dataset.data_vars.variables.items():
         if variable.dtype.kind in "biuf":
             packing = {k: v for k, v in (variable.encoding | variable.attrs).items() if k in ATTRIBUTES}

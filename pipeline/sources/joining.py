@@ -1,0 +1,299 @@
+"""Many files as one source. Files that hold the same variables follow one another; others lie side by side."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pipeline.errors import InputError, PipelineWarning, listing
+from pipeline.grid import Array, Axis, Grid, Index, compact, shape_of
+from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
+
+_WORTH_OPENING = 2_000_000  # bytes; smaller reads of a file would be spent on opening it
+_FEW_FILES = 8
+_FILE_BYTES = 4000  # of memory, for a variable of one file
+_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+UNDECODED_UNITS = "time_units"  # of times that stay numbers
+
+
+class _Joined(Reader):
+    def __init__(self, fields: Sequence[Field], axis: int) -> None:
+        self.readers, self.dtypes = [each.reader for each in fields], [each.dtype for each in fields]
+        self.axis, self.files = axis, Axis.of_lengths([each.shape[axis] for each in fields])
+        most = ReadCost(*map(max, zip(*(astuple(each.cost) for each in self.readers), strict=True)))
+        resident = most.resident_bytes + _FILE_BYTES * len(fields)
+        self.cost = replace(most, block_copies=most.block_copies + 1, resident_bytes=resident)
+
+    def read(self, index: Index, out: Array) -> Array:
+        before, after = index[: self.axis], index[self.axis + 1 :]
+        for number, within, places in self.files.split(index[self.axis]):
+            own, target = (*before, within, *after), (*(slice(None),) * self.axis, places)
+            view = out[target] if isinstance(places, slice) else None
+            fits = view is not None and view.flags.c_contiguous and view.dtype == self.dtypes[number]
+            room = view if view is not None and fits else np.empty(shape_of(own), self.dtypes[number])
+            if (values := self.readers[number].read(own, room)) is not view:
+                out[target] = values
+        return out
+
+
+class _OneStep(Reader):
+    """A variable with a new first dimension of length 1."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.cost = reader, reader.cost
+
+    def read(self, index: Index, out: Array) -> Any:
+        return self.reader.read(index[1:], out[0])[None]
+
+
+def join_samples(sources: Iterable[Source], request: Request) -> Source:
+    """In the order of the coordinate. Only one copy of the grid is held, however many files there are."""
+    rest = iter(sources)
+    leading = list(itertools.islice(rest, 2))
+    if len(leading) == 1:
+        return leading[0]
+    dim = _sample_dim(leading[0], leading[1], request)
+    parts = list(_sharing_labels((_with_dim(each, dim) for each in itertools.chain(leading, rest)), dim))
+    asked = {name for each in parts for name in each.fields} & set(request.variables or ())
+    series: dict[frozenset[str], list[Source]] = {}
+    for each in parts:
+        fields = {k: v for k, v in each.fields.items() if dim not in v.dims or not asked or k in asked}
+        names = frozenset(k for k, v in fields.items() if dim in v.dims)
+        if not names or _sizes(each)[dim]:
+            series.setdefault(names, []).append(replace(each, fields=fields))
+    constants = series.pop(frozenset(), [])
+    if not series:
+        raise InputError(f"{parts[0].name} and the other files have no data along {dim!r}. Check sample_dims.")
+    for (names, files), (other_names, others) in itertools.combinations(series.items(), 2):
+        if names & other_names:
+            raise InputError(
+                f"{files[0].name} holds {listing(sorted(names))}, but {others[0].name} holds "
+                f"{listing(sorted(other_names))}. Choose what they share with the setting variables."
+            )
+    joined = _side_by_side([_in_order(each, dim) for each in series.values()], constants, dim)
+    return replace(
+        joined,
+        name=_name(parts),
+        files=tuple(file for each in parts for file in each.files),
+        sample_dims=joined.sample_dims or (None if dim == "time" else (dim,)),
+        notes=tuple(dict.fromkeys(note for each in parts for note in each.notes)),
+    )
+
+
+def concatenate(sources: Sequence[Source], dim: str) -> Source:
+    """In the order given. Whatever does not lie along `dim` must agree, and comes from the first."""
+    first = sources[0]
+    if len(sources) == 1:
+        return first
+    differing = {name for each in sources[1:] for name in _check_grid(first, each, dim)}
+    if differing:
+        message = f"The files differ in {listing(sorted(differing))}, and are joined along {dim!r} all the same."
+        warnings.warn(message, PipelineWarning, stacklevel=2)
+    fields = {name: _field(sources, name, dim) if dim in each.dims else each for name, each in first.fields.items()}
+    coords = {
+        name: _labels(sources, name, dim) if dim in each.dims else each
+        for name, each in first.coords.items()
+        if name not in differing and (dim not in each.dims or all(name in other.coords for other in sources))
+    }
+    files = tuple(file for each in sources for file in each.files)
+    return replace(first, name=_name(sources), fields=fields, coords=coords, files=files)
+
+
+def _name(sources: Sequence[Source]) -> str:
+    return f"{sources[0].name} and {len(sources) - 1:,} more"
+
+
+def _sizes(source: Source) -> dict[str, int]:
+    return {dim: size for each in source.fields.values() for dim, size in each.sizes.items()}
+
+
+def _sample_dim(first: Source, second: Source, request: Request) -> str:
+    sizes = _sizes(first) | _sizes(second)
+    known = [dim for dim in request.sample_dims or () if dim in sizes or dim in first.coords]
+    for dim in known:
+        if dim in first.coords and dim in second.coords and not _same(first.coords[dim], second.coords[dim]):
+            return dim
+    if dims := known or first.sample_dims or [dim for dim in ("time",) if dim in sizes or dim in first.coords]:
+        return "time" if "time" in dims else dims[0]
+    fields = [*first.fields.values(), *second.fields.values()]
+    if not sizes:
+        raise InputError(f"There is no numeric variable in {first.name}.")
+    return max((each for each in fields if each.dims), key=lambda each: math.prod(each.shape)).dims[0]
+
+
+def _with_dim(source: Source, dim: str) -> Source:
+    """A file of one time step often has the time as a scalar."""
+    if dim not in source.coords or source.coords[dim].ndim:
+        return source
+    rank = max((len(each.dims) for each in source.fields.values()), default=0)
+    fields = {
+        name: replace(f, dims=(dim, *f.dims), chunks=Grid((Axis(1, 1), *f.chunks.axes)), reader=_OneStep(f.reader))
+        for name, f in source.fields.items()
+        if len(f.dims) == rank or len(f.dims) > 1
+    }
+    coords = {**source.coords, dim: source.coords[dim].set_dims([dim])}
+    return replace(source, fields={**source.fields, **fields}, coords=coords)
+
+
+def _sharing_labels(sources: Iterable[Source], dim: str) -> Iterator[Source]:
+    seen: dict[str, xr.Variable] = {}
+    for source in sources:
+        coords = {name: each.compute() for name, each in source.coords.items()}
+        for name, each in coords.items():
+            if dim not in each.dims:
+                coords[name] = seen[name] = seen[name] if name in seen and _same(seen[name], each) else each
+        yield replace(source, coords=coords)
+
+
+def _same(first: xr.Variable, second: xr.Variable) -> bool:
+    """To the precision of float32, in which many files hold their grids."""
+    if first is second:
+        return True
+    if first.dims != second.dims or first.shape != second.shape:
+        return False
+    a, b = first.values, second.values
+    if "f" in (a.dtype.kind, b.dtype.kind) and {a.dtype.kind, b.dtype.kind} <= set("iuf"):
+        if np.array_equal(a, b, equal_nan=True):
+            return True
+        spacing = np.diff(np.unique(a[~np.isnan(a)])).min(initial=np.finfo(a.dtype).max if a.dtype.kind == "f" else 1)
+        slack = 4 * np.finfo(np.float32).eps * np.nanmax(np.abs(a), initial=0)
+        return bool(np.allclose(a, b, 0, min(slack, spacing / 4) if a.ndim == 1 else slack, equal_nan=True))
+    return _calendar(first) == _calendar(second) and bool(first.equals(second))
+
+
+def _check_grid(first: Source, other: Source, dim: str) -> list[str]:
+    """Returns the scalar labels that differ, which are no part of the grid."""
+    sizes, scalars = _sizes(first), []
+    for name, size in _sizes(other).items():
+        if name != dim and size != sizes.get(name, size):
+            raise InputError(
+                f"The files do not match: {name!r} has {size:,} entries in {other.name}, but {sizes[name]:,} in "
+                f"{first.name}. Bring them to one grid, or leave one out."
+            )
+    for name in sorted(first.coords.keys() & other.coords.keys()):
+        a, b = first.coords[name], other.coords[name]
+        if dim in a.dims or _same(a, b):
+            continue
+        if a.ndim or b.ndim:
+            raise InputError(
+                f"The files do not match: {other.name} has other values of {name!r} than {first.name}, or the same "
+                "in another order. Bring them to one grid, or leave one out."
+            )
+        scalars.append(name)
+    return scalars
+
+
+def _check_alike(sources: Sequence[Source], values: Sequence[object], what: str, remedy: str) -> None:
+    known = [(source, value) for source, value in zip(sources, values, strict=True) if value is not None]
+    for source, value in known:
+        if value != known[0][1]:
+            raise InputError(f"{what} {value!r} in {source.name}, but {known[0][1]!r} in {known[0][0].name}. {remedy}")
+
+
+def _units(attrs: Any) -> str | None:
+    units = attrs.get("units", attrs.get(UNDECODED_UNITS))
+    return None if units is None else str(units).strip()
+
+
+def _field(sources: Sequence[Source], name: str, dim: str) -> Field:
+    fields = [each.fields[name] for each in sources]
+    first, axis = fields[0], fields[0].dims.index(dim)
+    _check_alike(sources, [sorted(each.dims) for each in fields], f"{name!r} has the dimensions", "Leave one out.")
+    _check_alike(sources, [_units(each.attrs) for each in fields], f"{name!r} is in", "Convert them to one unit.")
+    fields = [each.transpose(first.dims) for each in fields]
+    cells = _WORTH_OPENING / first.cell_bytes if len(fields) > _FEW_FILES else 0
+    grids = [each.chunks.coalesced(cells) for each in fields]
+    axes = [max(each, key=lambda one: one.step) for each in zip(*(grid.axes for grid in grids), strict=True)]
+    if axes[axis].step == 1:
+        axes[axis] = Axis.regular(sum(each.shape[axis] for each in fields), 1)
+    else:
+        axes[axis] = Axis.of_lengths([length for grid in grids for length in grid.axes[axis].lengths()])
+    dtype = np.result_type(*{each.dtype for each in fields})
+    return replace(first, chunks=Grid(tuple(axes)), dtype=dtype, reader=_Joined(fields, axis))
+
+
+def _calendar(labels: xr.Variable) -> str | None:
+    if labels.dtype.kind == "M":
+        return "standard"
+    name = getattr(labels.values.flat[0], "calendar", None) if labels.dtype.kind == "O" and labels.size else None
+    return name and _CALENDARS.get(name, name)
+
+
+def _comparable(sources: Sequence[Source], name: str) -> list[Array]:
+    labels = [each.coords[name] for each in sources]
+    calendars = [_calendar(each) or "none" for each in labels]
+    _check_alike(sources, calendars, f"{name!r} has the calendar", "Convert them to one, or leave one out.")
+    _check_alike(sources, [_units(each.attrs) for each in labels], f"{name!r} is in", "Convert them to one unit.")
+    values = [each.values for each in labels]
+    # A run past the year 2262 is decoded as datetime64 up to there, and as cftime after.
+    late = next((each.flat[0] for each in values if each.dtype.kind == "O"), None)
+    if calendars[0] != "standard" or late is None:
+        return values
+    as_cftime = np.frompyfunc(lambda date: type(late)(*date.timetuple()[:6], date.microsecond), 1, 1)
+    return [as_cftime(each.astype("M8[us]").astype(object) if each.dtype.kind == "M" else each) for each in values]
+
+
+def _labels(sources: Sequence[Source], name: str, dim: str) -> xr.Variable:
+    first = sources[0].coords[name]
+    shapes = [{k: v if k != dim else "any" for k, v in each.coords[name].sizes.items()} for each in sources]
+    _check_alike(sources, shapes, f"{name!r} has the sizes", "Leave one out.")
+    values = np.concatenate(_comparable(sources, name), axis=first.dims.index(dim))
+    return xr.Variable(first.dims, values, first.attrs, {k: v for k, v in first.encoding.items() if k == "calendar"})
+
+
+def _in_order(sources: list[Source], dim: str) -> Source:
+    labelled = [dim in each.coords for each in sources]
+    _check_alike(sources, labelled, f"That {dim!r} has labels is", "Give all of the files a coordinate.")
+    if len(sources) == 1 or not labelled[0]:
+        return concatenate(sources, dim)
+    labels = _comparable(sources, dim)
+    check_apart(sources, labels, dim)
+    if labels[0].dtype.kind not in "iufM" and not _calendar(sources[0].coords[dim]):
+        return concatenate(sources, dim)
+    order = sorted(range(len(sources)), key=lambda number: labels[number].min())
+    for earlier, later in itertools.pairwise(order):
+        if labels[earlier].max() > labels[later].min():
+            message = f"{sources[earlier].name} and {sources[later].name} cover the same stretch of {dim!r}."
+            warnings.warn(f"{message} They share no label, so both are used.", PipelineWarning, stacklevel=2)
+            break
+    joined = concatenate([sources[number] for number in order], dim)
+    positions = compact(np.argsort(joined.coords[dim].values, kind="stable"))
+    return joined if isinstance(positions, slice) else joined.isel({dim: positions})
+
+
+def check_apart(sources: Sequence[Source], labels: Sequence[Array], dim: str) -> None:
+    """No label may be in two files, or it would count twice."""
+    codes, names = pd.factorize(np.concatenate(labels), use_na_sentinel=False)
+    owners = np.repeat(np.arange(len(labels)), [len(each) for each in labels])
+    first_owner = owners[np.unique(codes, return_index=True)[1]][codes]
+    if len(again := np.flatnonzero(owners != first_owner)):
+        label = str(pd.Index(names)[codes[again[0]]]).removesuffix(" 00:00:00")
+        raise InputError(
+            f"{sources[first_owner[again[0]]].name} and {sources[owners[again[0]]].name} overlap: both hold "
+            f"{dim}={label}. Leave one out, or cut the repeats ({len(again):,} in all) from it."
+        )
+
+
+def _side_by_side(series: Sequence[Source], constants: Sequence[Source], dim: str) -> Source:
+    """Such as a file for each variable, and one for the cells' areas."""
+    first = series[0]
+    fields, coords = dict(first.fields), dict(first.coords)
+    for other in series[1:]:
+        both = [each.coords[dim] for each in (first, other) if dim in each.coords]
+        if _sizes(first)[dim] != _sizes(other)[dim] or (len(both) == 2 and not _same(*both)):
+            raise InputError(
+                f"{first.name} ({_sizes(first)[dim]:,} steps) and {other.name} ({_sizes(other)[dim]:,} steps) hold "
+                f"different variables at different values of {dim!r}. Add the missing files, or choose with variables."
+            )
+    differing: list[str] = []
+    for other in (*series[1:], *constants):
+        differing += _check_grid(replace(first, fields=fields, coords=coords), other, dim)
+        fields = {**other.fields, **fields}
+        coords = {k: v for k, v in other.coords.items() if dim not in v.dims} | coords
+    return replace(first, fields=fields, coords={k: v for k, v in coords.items() if k not in differing})
