@@ -1,0 +1,41 @@
+"""`pca report`."""
+
+from typing import Any
+
+import click
+
+from pipeline.cli.commands import load, main
+from pipeline.cli.console import say
+from pipeline.cli.options import given, settings_options
+from pipeline.location import Location
+
+
+@main.command()
+@click.argument("result")
+@click.argument("output", metavar="OUT.html")
+@click.option("--color", metavar="LABEL", help="Colour the samples by this label. Default: one that groups them.")
+@click.option("--modes", type=click.IntRange(0), default=10, metavar="COUNT", help="Modes to picture. Default: 10.")
+@click.option("--input", "data", metavar="PATH", help="Data whose first sample is shown beside its reconstruction.")
+@click.option("--no-input", is_flag=True, help="Show no sample of the fit's input, even if it is at hand.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier page.")
+@settings_options(["storage_options"])
+def report(
+    result: str,
+    output: str,
+    color: str | None,
+    modes: int,
+    data: str | None,
+    no_input: bool,
+    overwrite: bool,
+    **options: Any,
+) -> None:
+    """Write one self-contained web page about RESULT: its plots, accuracy, extremes and settings."""
+    if data and no_input:
+        raise click.UsageError("Give --input or --no-input, not both.")
+    from pipeline.report import write_report
+
+    values = given(options)
+    model, page = load(result, values), Location.of(output, values.get("storage_options"))
+    original = data or not no_input
+    write_report(model._result, page, color=color, pictured_modes=modes, original=original, overwrite=overwrite)
+    say(f"Wrote {page}")

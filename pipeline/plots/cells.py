@@ -1,0 +1,209 @@
+"""Scores or loadings with their labels, read a block at a time, so that a plot's memory is that of its pixels."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pipeline.errors import SettingsError
+from pipeline.grid import Array, Box, Grid
+from pipeline.layout import flat_positions, spread
+from pipeline.location import storage_errors
+from pipeline.result import MODE, Result
+from pipeline.selection import are_dates
+from pipeline.sources.base import Field
+
+BLOCK_CELLS = 250_000  # samples or features
+_BLOCK_VALUES = 4_000_000
+MOST_RANKED = 30
+_HISTOGRAM_BINS = 80
+
+
+class Ranking(NamedTuple):
+    """The cells with the largest keys so far, largest first. Of equals, the earliest wins."""
+
+    positions: Array = np.empty(0, int)  # in C order
+    keys: Array = np.empty(0)
+
+    def offer(self, keys: Array, box: Box, shape: Sequence[int], most: int = MOST_RANKED) -> "Ranking":
+        within = np.flatnonzero(keys >= (self.keys[-1] if len(self.keys) == most else -np.inf))
+        if len(within) > most:
+            cut = np.partition(keys[within], -most)[-most]
+            within = np.append(np.flatnonzero(keys > cut), np.flatnonzero(keys == cut)[:most])
+        positions = np.append(self.positions, flat_positions(box, shape, within))
+        merged = np.append(self.keys, keys[within])
+        order = np.lexsort((positions, -merged))[:most]
+        return Ranking(positions[order], merged[order])
+
+
+class Entries(NamedTuple):
+    positions: Array
+    values: Array
+
+
+class Extremes(NamedTuple):
+    highest: Entries
+    lowest: Entries
+
+    @property
+    def largest(self) -> Entries:
+        """In size, whatever the sign."""
+        positions, first = np.unique(np.append(self.highest.positions, self.lowest.positions), return_index=True)
+        values = np.append(self.highest.values, self.lowest.values)[first]
+        order = np.argsort(-np.abs(values), kind="stable")[:MOST_RANKED]
+        return Entries(positions[order], values[order])
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """Never empty, so that it can be divided into bins."""
+        if not len(self.highest.values):
+            return -1, 1
+        low, high = float(self.lowest.values[0]), float(self.highest.values[0])
+        return (low, high) if low < high else (low - (abs(low) or 1), high + (abs(low) or 1))
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A row for each mode, counted from 0, over the samples or over one variable's features."""
+
+    field: Field
+    labels: Mapping[str, xr.Variable]
+
+    @classmethod
+    def scores(cls, result: Result) -> "Cells":
+        if "scores" not in result.dataset:
+            raise SettingsError("This result has no scores to draw. Fit with scores: true.")
+        return cls(result.field("scores"), result.labels(result.sample_dims))
+
+    @classmethod
+    def loadings(cls, result: Result, variable: str) -> "Cells":
+        return cls(result.field("components", variable), result.labels(result.feature_dims(variable)))
+
+    @property
+    def dims(self) -> tuple[str, ...]:
+        return tuple(dim for dim in self.field.dims if dim != MODE)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.field.sizes[dim] for dim in self.dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rows(self) -> int:
+        return self.field.sizes[MODE]
+
+    def isel(self, indexers: Mapping[str, int]) -> "Cells":
+        labels = {name: each.isel(indexers, missing_dims="ignore") for name, each in self.labels.items()}
+        return Cells(self.field.isel(indexers), labels)
+
+    def along(self, dim: str) -> dict[str, xr.Variable]:
+        """The labels of one dimension, its own coordinate first."""
+        names = sorted((name for name, each in self.labels.items() if each.dims == (dim,)), key=lambda n: n != dim)
+        return {name: self.labels[name] for name in names}
+
+    def blocks(self, rows: Sequence[int] | None = None) -> Iterator[tuple[Box, Array]]:
+        """Each box, with its values as rows × cells."""
+        field, axis = self.field, self.field.dims.index(MODE)
+        grid = Grid(field.chunks.axes[:axis] + field.chunks.axes[axis + 1 :])
+        grid = grid.coalesced(min(BLOCK_CELLS, _BLOCK_VALUES // self.rows))
+        run = slice(0, self.rows) if rows is None else slice(min(rows), max(rows) + 1)
+        for number in range(grid.count):
+            box = grid.box(number)
+            with storage_errors():
+                values = np.moveaxis(field.read((*box[:axis], run, *box[axis:])), axis, 0)
+            values = values if rows is None else values[np.subtract(rows, run.start)]
+            yield box, np.ascontiguousarray(values).reshape(len(values), -1)
+
+    def spread(self, label: xr.Variable, box: Box) -> Array:
+        """A label's value in each cell of the box."""
+        with storage_errors():
+            return spread(label, self.dims, box)
+
+    def read(self, rows: Sequence[int]) -> Array:
+        """Rows × cells, whole. For few cells only."""
+        values = np.empty((len(rows), self.size))
+        for box, block in self.blocks(rows):
+            values[:, flat_positions(box, self.shape, np.arange(block.shape[1]))] = block
+        return values
+
+    def take(self, rows: Sequence[int], positions: Array) -> Array:
+        """Rows × these few cells."""
+        values = np.empty((len(rows), len(positions)))
+        for column, position in enumerate(positions):
+            place = dict(zip(self.dims, map(int, np.unravel_index(position, self.shape)), strict=True))
+            values[:, column] = self.field.isel(place).read()[list(rows)]
+        return values
+
+    @cached_property
+    def extremes(self) -> list[Extremes]:
+        """Of every row, from one read, since a chunk holds all the rows anyway."""
+        high, low = [Ranking()] * self.rows, [Ranking()] * self.rows
+        for box, block in self.blocks():
+            for row, values in enumerate(block):
+                high[row] = high[row].offer(values, box, self.shape)
+                low[row] = low[row].offer(-values, box, self.shape)
+        return [Extremes(Entries(*a), Entries(b.positions, -b.keys)) for a, b in zip(high, low, strict=True)]
+
+    @cached_property
+    def histograms(self) -> Array:
+        """Rows × equal bins over each row's span."""
+        counts = np.zeros((self.rows, _HISTOGRAM_BINS), int)
+        for _, block in self.blocks():
+            for row, values in enumerate(block):
+                bins = bin_of(values[~np.isnan(values)], self.extremes[row].span, _HISTOGRAM_BINS)
+                counts[row] += np.bincount(bins, minlength=_HISTOGRAM_BINS)
+        return counts
+
+    def describe(self, positions: Array, most: int = 4) -> dict[str, list[str]]:
+        """The labels of a few cells as columns of text: those that identify them, then others up to `most`."""
+        places = np.unravel_index(positions, self.shape) if self.dims else ()
+        by_dim = dict(zip(self.dims, places, strict=True))
+        varying = {name: each for name, each in self.labels.items() if each.ndim}
+        bare = [dim for dim in self.dims if not any(dim in each.dims for each in varying.values())]
+        names = sorted(varying, key=lambda name: (name not in self.dims, varying[name].dtype.kind not in "OUSTM"))
+        columns = {f"{dim} (position)": list(map(str, by_dim[dim])) for dim in bare}
+        for name in names[: max(most, len(self.dims))]:
+            index = {dim: xr.Variable("cell", by_dim[str(dim)]) for dim in varying[name].dims}
+            with storage_errors():
+                columns[name] = texts(varying[name].isel(index).to_numpy()) if len(positions) else []
+        return columns
+
+    def names(self, positions: Array) -> list[str]:
+        """One short text for each of a few cells."""
+        columns = list(self.describe(positions, most=0).items())
+        if len(columns) == 1:
+            return columns[0][1]
+        return [
+            ", ".join(f"{name.removesuffix(' (position)')} {column[i]}" for name, column in columns)
+            for i in range(len(positions))
+        ]
+
+
+def bin_of(values: Array, span: tuple[float, float], count: int) -> Array:
+    bins: Array = ((values - span[0]) * (count / (span[1] - span[0]))).astype(np.intp)
+    return np.clip(bins, 0, count - 1, out=bins)
+
+
+def is_quantity(label: xr.Variable) -> bool:
+    return label.dtype.kind in "iufm" or are_dates(label)
+
+
+def texts(values: Array) -> list[str]:
+    if values.dtype.kind == "f":
+        return [f"{each:.6g}" if abs(each) < 1e6 else f"{each:.12g}" for each in values]
+    if values.dtype.kind in "Mm":
+        return [str(each).removesuffix(" 00:00:00") for each in pd.Index(values)]
+    return [
+        each.decode(errors="replace")
+        if isinstance(each, bytes)
+        else str(each).removesuffix(" 00:00:00" * hasattr(each, "calendar"))
+        for each in values
+    ]

@@ -1,0 +1,198 @@
+"""A label of the samples as colours: a palette for categories, a scale for quantities."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize, to_rgb
+from matplotlib.lines import Line2D
+
+from pipeline.errors import SettingsError, listing
+from pipeline.grid import Array, Box, Grid
+from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity, texts
+from pipeline.plots.rulers import Ruler
+from pipeline.plots.style import GAP, SEQUENTIAL, colour_bar, literal
+from pipeline.selection import labels_for
+from pipeline.sources.base import Source
+
+MOST_CATEGORIES = 40
+_MOST_CODES = 12  # whole numbers with more values than this are a quantity
+_MOST_COUNTED = 10_000
+_MARKERS = "o^sD"
+# Matplotlib's ten, with black for its grey, which here means "other".
+_PALETTE = [
+    "#1f77b4",
+    "#ff7f0e",
+    "#2ca02c",
+    "#d62728",
+    "#9467bd",
+    "#8c564b",
+    "#e377c2",
+    "#222222",
+    "#bcbd22",
+    "#17becf",
+]
+
+
+@dataclass(frozen=True)
+class Categories:
+    """The commonest values, in order. All others, and gaps, get the code after theirs."""
+
+    name: str
+    label: xr.Variable
+    values: pd.Index
+    has_others: bool
+
+    def at(self, cells: Cells, box: Box) -> Array:
+        codes, seen = pd.factorize(cells.spread(self.label, box))
+        known = np.append(self.values.get_indexer(seen), -1)
+        return np.asarray(np.where(known < 0, len(self.values), known)[codes])
+
+    def palette(self, markers: bool) -> Array:
+        """Ten colours go round with a new marker. Without markers, each category needs a colour of its own."""
+        count = len(self.values)
+        if markers or count <= len(_PALETTE):
+            colours = [to_rgb(_PALETTE[code % len(_PALETTE)]) for code in range(count)]
+        else:
+            colours = mpl.colormaps["turbo"](np.linspace(0, 1, count))[:, :3].tolist()
+        return np.array([*colours, to_rgb(GAP)])
+
+    def marker(self, code: int) -> str:
+        return _MARKERS[code // len(_PALETTE) % len(_MARKERS)] if code < len(self.values) else "o"
+
+    def explain(self, ax: Axes, markers: bool) -> None:
+        names = [literal(each, 24) for each in texts(self.values.to_numpy())] + ["(other)"] * self.has_others
+        handles = [
+            Line2D([], [], color=colour, marker=self.marker(code) if markers else "s", linestyle="", markersize=5)
+            for code, colour in enumerate(self.palette(markers)[: len(names)].tolist())
+        ]
+        legend = ax.legend(
+            handles,
+            [" "] * len(names),
+            title=literal(self.name, 24),
+            loc="upper left",
+            bbox_to_anchor=(1.12 if ax.name == "3d" or ax.child_axes else 1.01, 1),
+            ncols=-(-len(names) // 21),
+            fontsize="small",
+            frameon=False,
+            labelspacing=0.3,
+            handletextpad=0.1,
+            columnspacing=0.5,
+        )
+        for text, name in zip(legend.get_texts(), names, strict=True):
+            text.set_text(name)  # afterwards, since some versions drop a label that starts with an underscore
+
+
+@dataclass(frozen=True)
+class Scale:
+    ruler: Ruler
+    colours: ScalarMappable
+
+    def at(self, cells: Cells, box: Box) -> Array:
+        return self.ruler.at(cells, box)
+
+    def rgb(self, values: Array) -> Array:
+        return np.where(np.isfinite(values)[..., None], self.colours.to_rgba(values)[..., :3], to_rgb(GAP))
+
+    def explain(self, ax: Axes, markers: bool) -> None:
+        self.ruler.dress(colour_bar(ax, self.colours, literal(self.ruler.name)).ax.yaxis)
+
+
+Colouring = Categories | Scale
+
+
+def colouring_of(cells: Cells, color: Any) -> Colouring:
+    name, label = _label(cells, color)
+    if not is_quantity(label) or label.dtype.kind in "iu":
+        counts = _counts(label, _MOST_CODES if is_quantity(label) else None)
+        if counts is not None:
+            common = sorted((value for value, _ in counts.most_common(MOST_CATEGORIES)), key=_naturally)
+            return Categories(name, label, pd.Index(common), sum(counts[each] for each in common) < label.size)
+    ruler = Ruler(name, label)
+    return Scale(ruler, ScalarMappable(Normalize(*ruler.span(cells)), SEQUENTIAL))
+
+
+def natural_color(cells: Cells) -> str | None:
+    """The label that most likely tells groups of samples apart, judging by its start; or else their dates."""
+    candidates = []
+    for name, label in cells.labels.items():
+        if label.ndim and not is_quantity(label):
+            start = label[Grid.of_cells(label.shape, BLOCK_CELLS).box(0)].to_numpy().ravel()
+            if 1 < (count := len(pd.unique(start))) <= min(MOST_CATEGORIES, cells.size // 2):
+                candidates.append((count, name))
+    dated = (name for name, label in cells.labels.items() if label.ndim and Ruler(name, label).is_time)
+    return max(candidates)[1] if candidates else next(dated, None)
+
+
+def _counts(label: xr.Variable, most: int | None) -> Counter[Any] | None:
+    """None once there are more than `most` values. Rare values are forgotten, as identifiers would fill memory."""
+    counts: Counter[Any] = Counter()
+    grid = Grid.of_cells(label.shape, BLOCK_CELLS)
+    for number in range(grid.count):
+        codes, seen = pd.factorize(label[grid.box(number)].to_numpy().ravel())
+        tally = np.bincount(codes[codes >= 0], minlength=len(seen))
+        commonest = np.argsort(-tally, kind="stable")[:_MOST_COUNTED]
+        counts.update(dict(zip(seen[commonest].tolist(), tally[commonest].tolist(), strict=True)))
+        counts.pop("", None)  # how a store holds a gap in text
+        if most and len(counts) > most:
+            return None
+        counts = Counter(dict(counts.most_common(_MOST_COUNTED)))
+    return counts
+
+
+def _naturally(value: Any) -> tuple[str, float, str]:
+    """So that s2 comes before s10."""
+    if isinstance(value, int | float):
+        return "", value, ""
+    text = str(value)
+    stem = text.rstrip("0123456789")
+    return stem, float(text[len(stem) :] or -1), text
+
+
+def _label(cells: Cells, color: Any) -> tuple[str, xr.Variable]:
+    if isinstance(color, str):
+        return color, labels_for(Source("the samples", {}, cells.labels), color, "color")
+    name = str(getattr(color, "name", None) or "")
+    if (
+        isinstance(color, pd.Series)
+        and len(cells.dims) == 1
+        and not isinstance(color.index, pd.RangeIndex | pd.MultiIndex)
+    ):
+        color = xr.DataArray(color.to_numpy(), {cells.dims[0]: color.index.to_numpy()}, cells.dims)
+    if not isinstance(color, xr.DataArray):
+        values = color if hasattr(color, "dask") else np.asarray(color)
+        if values.shape not in (cells.shape, (cells.size,)):
+            raise SettingsError(f"color has the shape {values.shape}, but the samples have {cells.shape}.")
+        return "" if hasattr(color, "dask") else name, xr.Variable(cells.dims, values.reshape(cells.shape))
+    if not color.dims or not set(color.dims) <= set(cells.dims):
+        raise SettingsError(f"color must lie along the samples ({listing(cells.dims)}), not ({listing(color.dims)}).")
+    for dim in map(str, color.dims):
+        if dim in color.indexes and dim in cells.labels:
+            color = _aligned(color, dim, pd.Index(cells.labels[dim].to_numpy()))
+        elif color.sizes[dim] != cells.field.sizes[dim]:
+            raise SettingsError(
+                f"color has {color.sizes[dim]:,} entries along {dim!r}, not {cells.field.sizes[dim]:,}."
+            )
+    return name, color.variable
+
+
+def _aligned(color: xr.DataArray, dim: str, wanted: pd.Index) -> xr.DataArray:
+    """By label, as a table of populations seldom has the order of the samples."""
+    index = color.indexes[dim]
+    if index.equals(wanted):
+        return color
+    if not index.is_unique:
+        raise SettingsError(f"color repeats labels of {dim!r}, so it cannot be matched to the samples.")
+    places = index.get_indexer(wanted)
+    if (places < 0).all():
+        raise SettingsError(
+            f"color shares no label of {dim!r} with the samples. To go by position, give a plain array."
+        )
+    taken = color.isel({dim: places})
+    return taken.where(xr.Variable(dim, places >= 0)) if (places < 0).any() else taken

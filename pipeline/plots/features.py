@@ -1,0 +1,114 @@
+"""Values over the features, in the form that their labels suggest: a map, an image, a curve or bars."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from pipeline.errors import SettingsError, suggestion
+from pipeline.grid import Array, Grid
+from pipeline.plots.cells import BLOCK_CELLS, MOST_RANKED, Cells, texts
+from pipeline.plots.curves import trace
+from pipeline.plots.maps import draw_plane, plane_of
+from pipeline.plots.rulers import Ruler, geography
+from pipeline.plots.style import BLUE, DIVERGING, RED, colour_bar, literal, zero_line
+from pipeline.selection import positions_of
+
+Form = Literal["plane", "curve", "genome", "bars"]
+_MOST_CHROMOSOMES = 60
+
+
+def sliced(cells: Cells, row: int, at: Mapping[str, Any] | None) -> tuple[Cells, str]:
+    """What one picture can show, and where that is. Other dimensions are cut through the row's largest value."""
+    chosen = {dim: position_of(cells, dim, label) for dim, label in (at or {}).items()}
+    rest = cells.isel(chosen) if chosen else cells
+    if spare := [dim for dim in rest.dims if dim not in plane_of(rest)]:
+        peak = np.unravel_index(next(iter(rest.extremes[row].largest.positions), 0), rest.shape)
+        chosen |= {dim: int(peak[rest.dims.index(dim)]) for dim in spare}
+    where = []
+    for dim, position in chosen.items():
+        name, label = next(iter(cells.along(dim).items()), (dim, None))
+        where.append(f"{name} {position if label is None else texts(label[position : position + 1].to_numpy())[0]}")
+    return (cells.isel(chosen) if chosen else cells), ", ".join(where)
+
+
+def position_of(cells: Cells, dim: str, label: Any) -> int:
+    """A dimension without a coordinate is labelled by its positions."""
+    if dim not in cells.dims:
+        raise SettingsError(f"at names {dim!r}, which is no dimension of the features. {suggestion(dim, cells.dims)}")
+    if dim in cells.labels:
+        found = positions_of(dim, cells.labels[dim], label)
+        if len(found) == 1:
+            return int(found[0])
+    elif isinstance(label, int | np.integer) and 0 <= label < cells.field.sizes[dim]:
+        return int(label)
+    raise SettingsError(f"at must pick one entry of {dim!r}, which {label!r} does not.")
+
+
+def form_of(cells: Cells, kind: str) -> Form:
+    if len(cells.dims) == 2 or (kind != "table" and geography(cells)):
+        return "plane"
+    if not cells.dims:
+        return "bars"
+    if kind == "genotypes" and cells.size > MOST_RANKED:
+        return "genome"
+    if Ruler.of(cells, cells.dims[0]).label is not None:
+        return "curve"
+    return "bars" if cells.along(cells.dims[0]) or cells.size <= MOST_RANKED else "curve"
+
+
+def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
+    form = form_of(cells, kind)
+    if form == "plane":
+        colours = draw_plane(ax, cells, row, kind == "images", cmap=DIVERGING)
+        drawn = np.ma.masked_invalid(colours.get_array()).compressed()
+        limit = float(np.abs(drawn).max(initial=0)) or 1
+        colours.set_clim(-limit, limit)
+        colour_bar(ax, colours, "Loading")
+    elif form == "bars":
+        few = cells.size <= MOST_RANKED
+        positions, values = (np.arange(cells.size), cells.read([row])[0]) if few else cells.extremes[row].largest
+        draw_bars(ax, cells.names(positions), values)
+        ax.set_xlabel("Loading" if few else f"Loading (the largest {len(values)} of {cells.size:,})")
+    else:
+        draw_curve(ax, cells, row, form)
+        zero_line(ax)
+        ax.set_ylabel("Loading")
+
+
+def draw_bars(ax: Axes, names: Sequence[str], values: Array) -> None:
+    ax.barh(range(len(values)), values, color=np.where(values > 0, RED, BLUE).tolist(), height=0.7)
+    ax.set_yticks(range(len(values)), [literal(each, 30) for each in names], fontsize=7 if len(names) > 15 else None)
+    ax.yaxis.set_inverted(True)
+    zero_line(ax, vertical=True)
+
+
+def draw_curve(ax: Axes, cells: Cells, row: int, form: Form) -> None:
+    ruler = Ruler(cells.dims[0]) if form == "genome" else Ruler.of(cells, cells.dims[0])
+    trace(cells, ruler, [row]).draw(ax, 0, BLUE)
+    ruler.dress(ax.xaxis)
+    if form == "genome":
+        _mark_chromosomes(ax, cells)
+
+
+def _mark_chromosomes(ax: Axes, cells: Cells) -> None:
+    label = cells.labels.get("chromosome")
+    if label is None:
+        return
+    starts: list[int] = []
+    names: list[str] = []
+    grid = Grid.of_cells(cells.shape, BLOCK_CELLS)
+    for box in map(grid.box, range(grid.count)):
+        values = cells.spread(label, box)
+        changes = np.flatnonzero(np.append(names[-1:] != texts(values[:1]), values[1:] != values[:-1]))
+        if len(starts) + len(changes) > _MOST_CHROMOSOMES:  # unsorted, or scaffolds
+            return
+        starts += (changes + box[0].start).tolist()
+        names += texts(values[changes])
+    edges = np.array([*starts, cells.size]) - 0.5
+    for start, stop in zip(edges[1::2], edges[2::2], strict=False):
+        ax.axvspan(start, stop, color="black", alpha=0.06, linewidth=0, zorder=0)
+    ax.set_xticks((edges[:-1] + edges[1:]) / 2, [literal(each, 8) for each in names], fontsize=6)
+    ax.tick_params(axis="x", length=0)
+    ax.set_xlabel("Chromosome")

@@ -1,0 +1,159 @@
+"""Labels as places on an axis: numbers, dates of any calendar, and degrees."""
+
+from dataclasses import dataclass
+
+import cftime
+import numpy as np
+import pandas as pd
+import xarray as xr
+from matplotlib import dates, ticker
+from matplotlib.axis import Axis
+
+from pipeline.errors import SettingsError, suggestion
+from pipeline.grid import Array, Box, Grid
+from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity
+from pipeline.plots.style import literal, with_units
+from pipeline.selection import are_dates, is_longitude
+
+_LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat"}
+_LONGITUDE_NAMES = {"lons", "nav_lon", "xlong"}  # beside those that `select` knows
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Without a label, positions along the dimension `name`."""
+
+    name: str
+    label: xr.Variable | None = None
+
+    @classmethod
+    def of(cls, cells: Cells, dim: str) -> "Ruler":
+        """The dimension's own coordinate if that is a quantity, else any dates along it."""
+        for name, label in cells.along(dim).items():
+            if are_dates(label) or (name == dim and is_quantity(label)):
+                return cls(name, label)
+        return cls(dim)
+
+    @property
+    def is_time(self) -> bool:
+        return self.name.lower() in ("time", "date", "year") or (self.label is not None and are_dates(self.label))
+
+    @property
+    def is_longitude(self) -> bool:
+        return self.label is not None and (
+            is_longitude(self.name, self.label) or (self.name.lower() in _LONGITUDE_NAMES and is_quantity(self.label))
+        )
+
+    @property
+    def is_latitude(self) -> bool:
+        if self.label is None or self.label.dtype.kind not in "iuf":
+            return False
+        attrs = self.label.attrs
+        named = self.name.lower() in _LATITUDE_NAMES or attrs.get("standard_name") == "latitude"
+        return named or str(attrs.get("units", "")).lower() in ("degrees_north", "degree_north", "degrees_n")
+
+    def at(self, cells: Cells, box: Box) -> Array:
+        """The place of each cell of the box."""
+        if self.label is not None:
+            return numbers(cells.spread(self.label, box))
+        axis = cells.dims.index(self.name)
+        run = np.arange(box[axis].start, box[axis].stop, dtype=float)
+        run = run.reshape([-1 if each == axis else 1 for each in range(len(box))])
+        return np.broadcast_to(run, [each.stop - each.start for each in box]).ravel()
+
+    def span(self, cells: Cells) -> tuple[float, float]:
+        if self.label is None:
+            return 0, max(1, cells.field.sizes[self.name] - 1)
+        low, high, grid = np.inf, -np.inf, Grid.of_cells(self.label.shape, BLOCK_CELLS)
+        for number in range(grid.count):
+            values = numbers(self.label[grid.box(number)].to_numpy().ravel())
+            values = values[np.isfinite(values)]
+            low, high = values.min(initial=low), values.max(initial=high)
+        return (0, 1) if low > high else (float(low), float(high if high > low else low + (abs(low) or 1)))
+
+    def dress(self, axis: Axis) -> None:
+        label = self.label
+        if label is None:
+            axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+            axis.set_label_text(f"{literal(self.name)} (position)")
+        elif label.dtype.kind == "M":
+            axis.axis_date()
+            axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
+            axis.set_label_text(literal(self.name))
+        elif are_dates(label):
+            calendar = label[(0,) * label.ndim].to_numpy().item().calendar
+            axis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
+            axis.set_label_text(f"{literal(self.name)} (year, {calendar} calendar)")
+        elif self.is_longitude or self.is_latitude:
+            axis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 1.5, 2, 3, 6, 10]))
+            axis.set_major_formatter(ticker.FuncFormatter(_east if self.is_longitude else _north))
+        else:
+            axis.set_label_text(with_units(self.name, {"units": "days"} if label.dtype.kind == "m" else label.attrs))
+
+
+def along_samples(cells: Cells, name: str | None) -> Ruler:
+    """By default time, or else the first dimension."""
+    rulers = {dim: Ruler.of(cells, dim) for dim in cells.dims}
+    if name is None:
+        return next((each for each in rulers.values() if each.is_time), rulers[cells.dims[0]])
+    rulers |= {key: Ruler(key, each) for key, each in cells.labels.items() if each.ndim and is_quantity(each)}
+    if name not in rulers:
+        raise SettingsError(f"along needs numbers or dates of the samples, not {name!r}. {suggestion(name, rulers)}")
+    return rulers[name]
+
+
+def geography(cells: Cells) -> tuple[Ruler, Ruler] | None:
+    """Longitude and latitude, if both vary over the cells. A rotated grid's true ones are 2-D, and go first."""
+    rulers = [Ruler(name, each) for name, each in sorted(cells.labels.items(), key=lambda pair: -pair[1].ndim)]
+    rulers = [each for each in rulers if each.label is not None and each.label.size > 1]
+    east = next((each for each in rulers if each.is_longitude), None)
+    north = next((each for each in rulers if each.is_latitude), None)
+    return (east, north) if east and north else None
+
+
+def numbers(values: Array) -> Array:
+    if values.dtype.kind == "M":
+        return np.asarray(dates.date2num(values))
+    if values.dtype.kind == "m":
+        return np.asarray(values / np.timedelta64(1, "D"))
+    if values.dtype.kind == "O":
+        return _years(values)
+    return values.astype(float)
+
+
+def _years(values: Array) -> Array:
+    """Matplotlib knows only one calendar."""
+    first = values[0]
+    codes, years = pd.factorize(np.array([each.year for each in values]))
+    units = f"days since {max(first.year, 1):04}-01-01"
+
+    def days(moments: object) -> Array:
+        return np.asarray(cftime.date2num(moments, units, first.calendar), float)
+
+    starts, ends = (
+        days([cftime.datetime(year + step, 1, 1, calendar=first.calendar) for year in years]) for step in (0, 1)
+    )
+    return np.asarray(years[codes] + (days(values) - starts[codes]) / (ends - starts)[codes])
+
+
+def western_edge(longitudes: Array) -> float:
+    """Where a map of these longitudes starts: east of the widest gap, or as labelled if they circle the globe."""
+    known = np.unique(longitudes[np.isfinite(longitudes)])
+    if len(known) < 2:
+        return float(known.min(initial=0))
+    gaps = np.diff(known)
+    return float(known[gaps.argmax() + 1] if gaps.max() > 1.5 * max(360 - np.ptp(known), np.median(gaps)) else known[0])
+
+
+def eastward(longitudes: Array, edge: float) -> Array:
+    return np.where(longitudes < edge, longitudes + 360, longitudes)
+
+
+def _east(degrees: float, _: object = None) -> str:
+    degrees = round((degrees + 180) % 360 - 180, 6)
+    return f"{abs(degrees):g}°{'' if degrees in (0, -180) else 'E' if degrees > 0 else 'W'}"
+
+
+def _north(degrees: float, _: object = None) -> str:
+    degrees = round(degrees, 6)
+    return f"{abs(degrees):g}°{'' if degrees == 0 else 'N' if degrees > 0 else 'S'}"

@@ -1,0 +1,51 @@
+"""What all plots share: colours, and text that is drawn as it was written."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colorbar import Colorbar
+
+from pipeline.result import Result
+
+BLUE, RED, GREY, GAP = "#3b6fb0", "#c0392b", "#777777", "#c9c9c9"
+DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"
+
+
+def literal(text: object, longest: int = 60) -> str:
+    """Matplotlib would read dollars as a formula, and an SVG cannot hold control characters."""
+    plain = "".join(each if each.isprintable() else " " for each in str(text))
+    if len(plain) > longest:  # paths and identifiers often differ only at the end
+        plain = f"{plain[: longest // 2]}…{plain[1 - longest // 2 :]}"
+    return plain.replace("$", r"\$") if mpl.rcParams["text.parse_math"] else plain
+
+
+def with_units(name: str, attrs: Mapping[str, Any]) -> str:
+    units = str(attrs.get("units", ""))
+    return literal(name) + (f" ({literal(units)})" if units not in ("", "1") else "")
+
+
+def mode_title(result: Result, row: int) -> str:
+    return f"Mode {row + 1} ({share_text(float(result.dataset['explained_variance_ratio'][row]))} of variance)"
+
+
+def share_text(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or share == 0 else f"{100 * share:.2g}%"
+
+
+def score_title(result: Result, row: int) -> str:
+    units = result.dataset["scores"].attrs.get("units", "")
+    return mode_title(result, row) + (f", {literal(units)}" if units not in ("", "1") else "")
+
+
+def zero_line(ax: Axes, vertical: bool = False) -> None:
+    (ax.axvline if vertical else ax.axhline)(0, color=GAP, linewidth=0.8, zorder=0)
+
+
+def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> Colorbar:
+    """As tall as the axes, whatever their aspect."""
+    if ax.name == "3d":
+        return ax.figure.colorbar(colours, ax=ax, label=label, shrink=0.6, pad=0.12)
+    return ax.figure.colorbar(colours, cax=ax.inset_axes((1.02, 0, 0.025, 1)), label=label)

@@ -1,0 +1,129 @@
+"""What the report shows of a result, and in what order."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline import progress
+from pipeline.applying.conforming import open_like
+from pipeline.errors import PipelineError
+from pipeline.plots import Plots, notebook
+from pipeline.plots.colouring import natural_color
+from pipeline.plots.features import form_of
+from pipeline.plots.rulers import along_samples
+from pipeline.plots.style import mode_title
+from pipeline.report import tables
+from pipeline.report.figures import Picture, picture, report_style
+from pipeline.result import MODE, Result
+from pipeline.settings import Settings
+
+_HALF, _WIDE, _STRIP = (6.2, 4.4), (11, 3.8), (6.2, 2.9)
+_MOST_VARIABLES = 4  # pictured for each mode
+_CHEAP_CELLS = 50_000_000  # of the input, which the report may read unasked
+
+
+class Mode(NamedTuple):
+    title: str
+    pictures: list[Picture]
+    tables: list[tables.Table]
+
+
+def contents_of(result: Result, color: str | None, pictured_modes: int, original: str | bool) -> dict[str, Any]:
+    plots, dataset = Plots(result), result.dataset
+    has_scores = "scores" in dataset
+    with report_style():
+        samples = _samples(plots, color) if has_scores or color else []
+        comparison = _comparison(result, plots, original)
+        scree = picture("Share of the variance in each mode", lambda ax: plots.scree(ax=ax), _HALF)
+        loadings = tables.largest_loadings(plots._loadings)
+        ends = tables.extreme_samples(plots._scores, dataset.attrs["n_samples"]) if has_scores else [[]] * len(loadings)
+        modes = [
+            Mode(
+                mode_title(result, row),
+                _mode_pictures(result, plots, row + 1) if row < pictured_modes else [],
+                [*ends[row], loadings[row]],
+            )
+            for row in range(dataset.sizes[MODE])
+        ]
+    errors = dataset["error_estimate"].to_numpy() if "error_estimate" in dataset else np.empty(0)
+    return {
+        "name": result.location.name if result.location else "a result",
+        "headline": notebook.headline(result),
+        "converged": bool(dataset.attrs["converged"]),
+        "tolerance": f"{result.settings.tolerance:g}",
+        "worst_error": f"{np.nanmax(errors):.1e}" if np.isfinite(errors).any() else "",
+        "rotated": "rotation" in dataset.attrs,
+        "scree": scree,
+        "variances": tables.variances(result),
+        "samples": samples,
+        "comparison": comparison,
+        "modes": modes,
+        "pictured_modes": pictured_modes,
+        "settings": tables.settings(result),
+        "provenance": tables.provenance(result),
+    }
+
+
+def _samples(plots: Plots, color: str | None) -> list[Picture]:
+    color, count = color or natural_color(plots._scores), plots._scores.rows
+    if count == 1:
+        return [picture("Scores of mode 1", lambda ax: plots.scores(1, color=color, ax=ax), _HALF)]
+
+    def plane(modes: tuple[int, int]) -> Picture:
+        text = f"Scores of modes {modes[0]} and {modes[1]}"
+        return picture(text, lambda ax: plots.scores(modes, color=color, ax=ax), _HALF)
+
+    planes = [(1, 2)] + [(2, 3)] * (count == 3) + [(3, 4)] * (count > 3)
+    arrows = 10 if all(form_of(each, "table") == "bars" for each in plots._loadings.values()) else 5
+    biplot = picture("Biplot of modes 1 and 2", lambda ax: plots.biplot(arrows=arrows, ax=ax), (6.2, 5.2))
+    return [*map(plane, planes), biplot]
+
+
+def _mode_pictures(result: Result, plots: Plots, mode: int) -> list[Picture]:
+    loadings = plots._loadings
+    by_size = sorted(loadings, key=lambda name: -np.abs(loadings[name].extremes[mode - 1].largest.values).sum())
+    variables = by_size[:_MOST_VARIABLES] if any(each.dims for each in loadings.values()) else [None]
+
+    def components(variable: str | None, ax: Any) -> None:
+        plots.components(mode, variable=variable, ax=ax)
+
+    features = sum(each.size for each in loadings.values())
+    size = (6.2, 3.8) if features > 15 else _STRIP
+    pictures = [picture(f"Loadings of mode {mode}", partial(components, each), size) for each in variables]
+    if "scores" not in result.dataset:
+        return pictures
+    draw = plots.series if along_samples(plots._scores, None).is_time else plots.scores
+    return [*pictures, picture(f"Scores of mode {mode}", lambda ax: draw(mode, ax=ax), _STRIP)]
+
+
+def _comparison(result: Result, plots: Plots, original: str | bool) -> Picture | None:
+    def compare(data: Any, options: Any = None) -> Picture:
+        def draw(axes: Any) -> None:
+            plots.reconstruction(data, axes=axes, storage_options=options)
+
+        return picture("The first sample beside its reconstruction", draw, _WIDE, panels=2)
+
+    if isinstance(original, str):
+        return compare(original, result.location.options if result.location else None)
+    try:
+        return compare(own) if original and (own := _own_input(result)) else None
+    except PipelineError as error:
+        progress.log.info("The report has no reconstruction, as the fit's input cannot be read: %s", error)
+        return None
+
+
+def _own_input(result: Result) -> list[str] | None:
+    """The fit's input, if it is on this machine, unchanged, and cheap to take one sample from."""
+    paths, attrs = result.info("input"), result.dataset.attrs
+    if not paths or any("://" in each for each in paths):
+        return None
+    if attrs["kind"] == "table" and attrs["n_samples"] * attrs["n_features"] > _CHEAP_CELLS / 10:
+        return None
+    source = open_like(result, Settings(input=paths))
+    touched = (
+        math.prod(axis.step if dim in result.sample_dims and not source.stage else axis.size for dim, axis in pairs)
+        for pairs in (zip(field.dims, field.chunks.axes, strict=True) for field in source.fields.values())
+    )
+    return paths if sum(touched) <= _CHEAP_CELLS and source.fingerprint() == attrs["fingerprint"] else None

@@ -1,0 +1,43 @@
+"""Filling the template, and writing the page where it harms nothing."""
+
+from importlib.resources import files
+
+from pipeline.errors import SettingsError, StorageError, require
+from pipeline.location import Location, storage_errors
+from pipeline.result import Result
+
+
+def write_report(
+    result: Result,
+    output: Location,
+    *,
+    color: str | None = None,
+    pictured_modes: int = 10,
+    original: str | bool = True,
+    overwrite: bool = False,
+) -> None:
+    """`original` is data to set beside its reconstruction, or whether the fit's own input may serve."""
+    jinja = require("jinja2", "plots")
+    require("matplotlib", "plots")
+    from pipeline.report.contents import contents_of
+
+    with storage_errors():
+        _check_output(result, output, overwrite)
+        environment = jinja.Environment(
+            autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+        template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+        page = template.render(contents_of(result, color, pictured_modes, original))
+        output.write(page.encode(errors="replace"))
+
+
+def _check_output(result: Result, output: Location, overwrite: bool) -> None:
+    if result.location and result.location.holds(output):
+        raise SettingsError(f"{output} lies inside the result. Write the report elsewhere.")
+    # With this, a slip of the arguments cannot replace data, even under --overwrite.
+    if output.suffix not in (".html", ".htm"):
+        raise SettingsError(f"The report is a web page, so its name must end in .html, unlike {output}.")
+    if output.fs.isdir(output.path):
+        raise StorageError(f"{output} is a folder. Give the name of a file.")
+    if output.exists() and not overwrite:
+        raise StorageError(f"{output} exists already. Add --overwrite to replace it.")
