@@ -1,5 +1,7 @@
 """A path or URL with the options that open it. Printing one never shows a credential."""
 
+import base64
+import errno
 import os
 import re
 import uuid
@@ -8,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
@@ -22,12 +25,42 @@ _EXTRAS = {
     "http": "http",
     "https": "http",
 }
+_STORE_LIBRARIES = {"adlfs", "aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "google", "s3fs"}
+
+# A password may hold a slash, unless what precedes it is a port. Azure's `container@account` is no login.
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*@(?:[^/\s]*@)?|(?<!abfs://)(?<!abfss://)(?<!az://)[^/\s]*@)")
+_QUERY = re.compile(r"(/[^\s?/]*)\?([\w.%-]+=[^\s'\"]*)")
+_SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string|authorization", re.IGNORECASE)
+_secrets: set[str] = set()  # to strike from the messages of store libraries
 
 
 def redact(text: str) -> str:
     """Remove the user, password and query of every URL in the text."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", text)
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+def _without_credentials(url: str) -> tuple[str, dict[str, Any]]:
+    """The URL, and as options the credentials that it held, which then also apply to the paths below it."""
+    protocol = url.partition("://")[0]
+    options: dict[str, Any] = {}
+    if protocol in ("http", "https") and (query := _QUERY.search(url)):
+        url, options["params"] = url[: query.end(1)], parse_qsl(query[2], keep_blank_values=True)
+    if protocol in ("http", "https", "s3") and (login := _LOGIN.match(url, len(protocol) + 3)):
+        url = url[: login.start()] + url[login.end() :]
+        user, _, password = map(unquote, login[0][:-1].partition(":"))
+        if protocol == "s3":
+            options |= {"key": user, "secret": password}
+        else:
+            options["headers"] = {"Authorization": f"Basic {base64.b64encode(f'{user}:{password}'.encode()).decode()}"}
+    return url, options
+
+
+def _note_secrets(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            _note_secrets(value)
+        elif isinstance(value, str) and _SECRET_OPTION.search(str(name)):
+            _secrets.update(word for word in value.split() if len(word) > 5)
 
 
 @dataclass(frozen=True)
@@ -39,7 +72,10 @@ class Location:
     def of(cls, path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Self:
         text = os.fspath(path).removeprefix("file://")
         if "://" in text:
-            return cls(text.rstrip("/"), options or {})
+            url, held = _without_credentials(text)
+            merged = {**(options or {}), **held}
+            _note_secrets(merged)
+            return cls(url.rstrip("/"), merged)
         return cls(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 - resolve() would follow links
 
     def __str__(self) -> str:
@@ -51,6 +87,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return "://" not in self.url
+
+    @property
+    def is_web(self) -> bool:
+        """A web server can be read, but neither listed nor written."""
+        return self.url.startswith(("http://", "https://"))
 
     @property
     def name(self) -> str:
@@ -73,19 +114,37 @@ class Location:
         """The path that `fs` knows this location by."""
         return self.url if self.is_local else self._resolve()[1]
 
+    @property
+    def _fs_options(self) -> dict[str, Any]:
+        return {**self.options, "use_listings_cache": False}  # other processes write here too
+
     def _resolve(self) -> tuple[Any, str]:
         if self.is_local:
             return fsspec.filesystem("file"), self.url
         protocol = self.url.partition("://")[0]
         try:
-            fs, path = fsspec.core.url_to_fs(self.url, **{"use_listings_cache": False, **self.options})
+            fs, path = fsspec.core.url_to_fs(self.url, **self._fs_options)
         except (ImportError, ValueError) as error:
-            remedy = f"Run: pip install '.[{_EXTRAS[protocol]}]'" if protocol in _EXTRAS else str(error)
+            remedy = f"Run: pip install '.[{_EXTRAS[protocol]}]'" if protocol in _EXTRAS else _cause(error)
             raise StorageError(f"Cannot open {self}. {remedy}") from None
         return fs, path
 
     def exists(self) -> bool:
-        return bool(self.fs.exists(self.path))
+        """False only if the store says so. As the first request to a store, this also finds wrong options."""
+        if self.is_local:
+            return bool(self.fs.exists(self.path))
+        with storage_errors(self):
+            try:
+                self.fs.info(self.path)
+            except FileNotFoundError as error:
+                status = getattr(error.__cause__, "status", None)
+                # fsspec reports every failure of HTTP as a missing file. Servers answer 403 for a folder.
+                if self.is_web and error.__cause__ and status not in (403, 404, 410):
+                    raise error.__cause__ from None
+                return False
+            except (TypeError, ValueError) as error:
+                raise StorageError(f"Cannot open {self}: {_cause(error)}. Check storage_options.") from None
+        return True
 
     def holds(self, other: "Location") -> bool:
         """Whether the other location is this one or lies inside it, whatever links lead there."""
@@ -98,6 +157,11 @@ class Location:
         except FileNotFoundError:
             return []
 
+    def files(self) -> list[str]:
+        """The relative paths of all files below this folder."""
+        start = f"{self.path}/"
+        return [path.removeprefix(start) for path in self.fs.find(self.path) if path.startswith(start)]
+
     def read(self) -> bytes:
         data: bytes = self.fs.cat_file(self.path)
         return data
@@ -107,7 +171,13 @@ class Location:
         """A binary file that appears whole or not at all."""
         if not self.is_local:
             with self.fs.open(self.path, "wb") as file:
-                yield file
+                try:
+                    yield file
+                except BaseException:
+                    if isinstance(file, fsspec.spec.AbstractBufferedFile):  # closing would upload the part
+                        file.closed = True
+                        file.discard()
+                    raise
             return
         draft = Path(f"{self.url}.{uuid.uuid4().hex}.draft")
         draft.parent.mkdir(parents=True, exist_ok=True)
@@ -131,17 +201,42 @@ class Location:
 
         if self.is_local:
             return LocalStore(self.url, read_only=read_only)
-        return FsspecStore.from_url(self.url, storage_options=dict(self.options), read_only=read_only)
+        return FsspecStore.from_url(self.url, storage_options=self._fs_options, read_only=read_only)
+
+
+def _cause(error: BaseException) -> str:
+    text = redact(" ".join(str(error).split())) or type(error).__name__
+    for secret in sorted(_secrets, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text[:300].rstrip(".")
+
+
+def _is_from_store_library(error: BaseException | None) -> bool:
+    return any(kind.__module__.partition(".")[0] in _STORE_LIBRARIES for kind in type(error).__mro__)
+
+
+def _explained(error: Exception, place: Location | None) -> StorageError:
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return StorageError(f"The disk is full: {_cause(error)}. Free some space, then run the same command again.")
+    where = f"Cannot use {place}: " if place else ""
+    if _is_from_store_library(error) or _is_from_store_library(error.__cause__):
+        remedy = "Check the bucket, the endpoint and the credentials (storage_options)"
+    else:
+        remedy = "Check the space and permissions there"
+    return StorageError(f"{where}{_cause(error)}. {remedy}, then run the same command again.")
 
 
 @contextmanager
-def storage_errors() -> Iterator[None]:
-    """Report the operating system's refusals, such as a full disk, as errors that a user can mend."""
+def storage_errors(place: Location | None = None) -> Iterator[None]:
+    """Report the refusals of a disk or an object store as errors that a user can mend."""
     try:
-        yield
-    except PipelineError:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, OSError) or _is_from_store_library(error):
+                raise _explained(error, place) from None
+            raise
+    except PipelineError as error:
+        if error.__suppress_context__:
+            error.__context__ = None  # hidden from a traceback, but a debugger or an error tracker would show it
         raise
-    except OSError as error:
-        raise StorageError(
-            f"{redact(str(error))}. Check the space and permissions there, then run the same command again."
-        ) from None

@@ -24,23 +24,35 @@ class Session:
     source: Source  # readable, even if its format needed a copy in scratch first
     fingerprint: str | None
     given: Source  # as it was opened
+    also_read: Sequence[Location] = ()
 
     def start(self, route: str, scratch_bytes: int, output_bytes: int) -> MemoryOutput | StoreOutput:
         """The last checks before long work. `route` names how that work is cut up."""
         workspace = self.workspace
         if shortage := workspace.shortage(scratch_bytes, output_bytes):
             raise ResourceError(shortage)
-        writable = {"scratch": workspace.scratch} if scratch_bytes or workspace.output else {}
-        if workspace.output:
-            writable["output"] = workspace.staged.parent
-        self.runtime.check_visible(self.source.files, writable)
+        writable = _writable(workspace, bool(scratch_bytes or self.given.stage))
+        self.runtime.check_visible((*self.source.files, *self.also_read), writable)
         workspace.settle(route)
-        self.runtime.checkpoints = workspace.checkpoints
+        self.runtime.checkpoints, self.runtime.check_lock = workspace.checkpoints, workspace.check_lock
         return StoreOutput(workspace, self.runtime) if workspace.output else MemoryOutput()
 
     def check_input_unchanged(self) -> None:
-        if self.given.fingerprint() != self.fingerprint:
+        if _fingerprint(self.given) != self.fingerprint:
             raise InputError(f"{self.source.name} changed while it was being read. Run again once it is complete.")
+
+
+def _writable(workspace: Workspace, needs_scratch: bool) -> dict[str, Location]:
+    """The folders that tasks write to, by the settings that place them."""
+    folders = {"output": workspace.partial / workspace.key} if workspace.partial else {}
+    if workspace.scratch_root != workspace.partial and (needs_scratch or workspace.output):
+        folders["scratch"] = workspace.scratch
+    return folders
+
+
+def _fingerprint(source: Source) -> str | None:
+    """A web server does not list its files, so a rewrite there would go unnoticed."""
+    return None if any(each.is_web for each in source.files) else source.fingerprint()
 
 
 @contextmanager
@@ -52,12 +64,15 @@ def open_session(
         open_workspace(settings, (*source.files, *also_read)) as workspace,
         open_runtime(settings) as runtime,
     ):
-        fingerprint = source.fingerprint()
+        fingerprint = _fingerprint(source)
         workspace.begin(fingerprint if repeatable else None, work, pipeline.__version__)
-        readable = source.stage(workspace.scratch / "input") if source.stage and not workspace.is_published else source
+        readable = source
+        if source.stage and not workspace.is_published:
+            runtime.check_visible((), _writable(workspace, needs_scratch=True))
+            readable = source.stage(workspace.scratch / "input")
         for note in readable.notes:
             log.info("%s", note)
-        yield Session(workspace, runtime, readable, fingerprint, source)
+        yield Session(workspace, runtime, readable, fingerprint, source, also_read)
 
 
 def scratch_until_exit(settings: Settings) -> Location:

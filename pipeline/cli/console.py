@@ -3,6 +3,8 @@
 import logging
 import signal
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ import click
 from pipeline import progress
 from pipeline.errors import PipelineError, PipelineWarning
 from pipeline.location import redact
+
+_LINE_SECONDS = 30
 
 
 def say(message: str) -> None:
@@ -36,12 +40,39 @@ def _bar(title: str, steps: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.advance(task)
 
 
+@contextmanager
+def _lines(title: str, steps: int) -> Iterator[Callable[[], None]]:
+    """For a log file: a line now and then, and none for a short pass."""
+    done, said = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, said
+        done += 1
+        if time.monotonic() - said >= _LINE_SECONDS:
+            said = time.monotonic()
+            say(f"{title}: {done / steps:.0%} ({done:,} of {steps:,})")
+
+    yield advance
+
+
 class _Terminated(KeyboardInterrupt):
     pass
 
 
 def _terminate(*_: Any) -> None:
     raise _Terminated
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # signals reach no other
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -54,10 +85,9 @@ def reporting() -> Iterator[None]:
     handler, level = _Handler(), progress.log.level
     progress.log.addHandler(handler)
     progress.log.setLevel(logging.INFO)
-    before = signal.signal(signal.SIGTERM, _terminate)
-    shown = progress.display.set(_bar if sys.stderr.isatty() else progress.display.get())
+    shown = progress.display.set(_bar if sys.stderr.isatty() else _lines)
     try:
-        with warnings.catch_warnings():
+        with _stopping_on_sigterm(), warnings.catch_warnings():
             warnings.simplefilter("always", PipelineWarning)
             warnings.showwarning = _show_warning
             yield
@@ -69,6 +99,5 @@ def reporting() -> Iterator[None]:
         raise click.exceptions.Exit(143 if isinstance(interrupt, _Terminated) else 130) from None
     finally:
         progress.display.reset(shown)
-        signal.signal(signal.SIGTERM, before)
         progress.log.removeHandler(handler)
         progress.log.setLevel(level)

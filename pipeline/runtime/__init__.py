@@ -3,19 +3,62 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from pipeline.plans import Budget
+from pipeline.runtime import machine
 from pipeline.runtime.base import Runtime
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Resources
 
+if TYPE_CHECKING:
+    from distributed import Client
+
+# The modules for clusters are imported late, since distributed takes a quarter of a second.
+
 
 @contextmanager
 def open_runtime(resources: Resources) -> Iterator[Runtime]:
-    # Importing distributed takes a quarter of a second, and there is no Client without it.
-    if resources.scheduler or resources.workers or "distributed" in sys.modules:
-        from pipeline.runtime.cluster import connect
+    """On the cluster that the settings name, else on the active Client's, else on threads."""
+    if resources.workers:
+        from pipeline.runtime.cluster import ClusterRuntime
+        from pipeline.runtime.connecting import quiet_dask
+        from pipeline.runtime.local_workers import local_cluster
 
-        with connect(resources) as runtime:
-            yield runtime or ThreadRuntime(resources.memory_limit)
+        budget = budget_for(resources)
+        with quiet_dask(), local_cluster(budget.workers, budget.memory_bytes) as (own, workers):
+            yield ClusterRuntime(own, budget, workers)
+        return
+    with _client(resources) as client:
+        if client is None:
+            yield ThreadRuntime(resources.memory_limit)
+        else:
+            from pipeline.runtime.cluster import ClusterRuntime
+
+            yield ClusterRuntime(client, resources.memory_limit)
+
+
+def budget_for(resources: Resources) -> Budget:
+    """What `open_runtime` would offer. No process is started, and no worker is waited for."""
+    if resources.workers:
+        return Budget(int(resources.memory_limit or machine.memory_bytes() // resources.workers), 1, resources.workers)
+    with _client(resources) as client:
+        if client is None:
+            return ThreadRuntime(resources.memory_limit).budget
+        from pipeline.runtime.connecting import budget_of
+
+        return budget_of(client, resources.memory_limit)
+
+
+@contextmanager
+def _client(resources: Resources) -> Iterator["Client | None"]:
+    if not resources.scheduler and "distributed" not in sys.modules:  # without which there is no Client
+        yield None
+        return
+    from pipeline.runtime.connecting import active_client, client_of, quiet_dask
+
+    if resources.scheduler:
+        with quiet_dask(), client_of(resources.scheduler) as client:
+            yield client
     else:
-        yield ThreadRuntime(resources.memory_limit)
+        yield active_client()

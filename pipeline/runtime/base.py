@@ -16,6 +16,7 @@ class Runtime(ABC):
         self.budget = budget
         self.threads = budget.threads  # folds at once in one process; a plan lowers it to fit the memory
         self.checkpoints = Checkpoints()
+        self.check_lock: Callable[[], None] = lambda: None  # raises once another run owns the checkpoints
 
     def check_visible(self, inputs: tuple[Location, ...], writable: Mapping[str, Location]) -> None:  # noqa: B027
         """Raise unless the tasks can read the inputs and share the writable folders, named by their roles."""
@@ -40,6 +41,7 @@ class Runtime(ABC):
 
     def save(self, name: str, value: Any) -> None:
         """Keep a value in place of the segments that led to it."""
+        self.check_lock()
         self.checkpoints.save(name, value)
         self.checkpoints.within("segments").clear()
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -44,16 +45,18 @@ class Work(NamedTuple):
     checkpoints: Checkpoints
     saved: frozenset[str]  # segments that an earlier run finished
     gate: Gate
+    may_repeat: bool = False  # a lost worker may have finished any of the others
 
 
 def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
     name = f"{segment.start}-{segment.stop}"
     with work.gate, storage_errors():
-        if name in work.saved and (saved := work.checkpoints.load(name)):
+        if (work.may_repeat or name in work.saved) and (saved := work.checkpoints.load(name)):
             return saved.value
         # NaN and overflow are found by looking, and are reported with their labels.
         with holding_buffers(), np.errstate(all="ignore"), closing(_reads(work, segment, supplied)) as reads:
             partial = work.job.fold(reads)
+        work.gate.check()
         work.checkpoints.save(name, partial)
         return partial
 
@@ -86,9 +89,10 @@ def _reads(work: Work, segment: range, supplied: Sequence[Any]) -> Reads:
         yield from map(read, segment)
         return
     with ThreadPoolExecutor(1, initializer=hold_buffers) as ahead:
-        pending = ahead.submit(read, segment[0], segment[0] % 2)
+        task = copy_context()  # by which the gate knows whose read it is
+        pending = ahead.submit(task.run, read, segment[0], segment[0] % 2)
         for number in segment[1:]:
-            current, pending = pending.result(), ahead.submit(read, number, number % 2)
+            current, pending = pending.result(), ahead.submit(task.run, read, number, number % 2)
             yield current
         yield pending.result()
 

@@ -1,5 +1,6 @@
 """Named values that outlive a crash."""
 
+import io
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,9 @@ class Checkpoints:
             return None
         location = self.folder / name
         try:
+            if not location.is_local:  # one request, where opening a file takes two or three
+                data = location.read()
+                return Saved(records.load(io.BytesIO(data), len(data)))
             with location.fs.open(location.path, "rb") as file:
                 return Saved(records.load(file, file.size))
         except (FileNotFoundError, ValueError):

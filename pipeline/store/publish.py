@@ -1,12 +1,20 @@
 """Moving a finished result into place, so that after a kill one whole result survives, old or new."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from pipeline.errors import SettingsError, StorageError
 from pipeline.location import Location
+from pipeline.store.durability import flush, flush_all
 from pipeline.store.group import WRITER
+
+_ROOT = "zarr.json"
+PARTS_MARKER = "_pca-pipeline"  # an empty file that is to a folder of Parquet parts what its root is to Zarr
+_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+_COPIES_AT_ONCE = 256
+_ZARR_DRAFT = re.compile(r".*\.[0-9a-f]{32}\.(partial|draft)")
 
 
 def check_apart(place: Location, role: str, inputs: Iterable[Location]) -> None:
@@ -15,30 +23,103 @@ def check_apart(place: Location, role: str, inputs: Iterable[Location]) -> None:
             raise SettingsError(f"The {role} {place} overlaps the input {each}. Choose a path outside it.")
 
 
+def check_writable(place: Location, role: str) -> None:
+    if place.is_web:
+        raise SettingsError(f"The {role} {place} is on a web server, which is read-only. Choose a disk or a bucket.")
+    if not place.is_local and set(place.url) & set("*?["):  # fsspec would remove whatever matches
+        raise SettingsError(f"The {role} {place} must not hold a query or any of * ? [. Choose another name.")
+
+
 def check_free(output: Location, overwrite: bool) -> None:
-    if not output.exists() or (output.fs.isdir(output.path) and not output.children()):
+    if _is_vacant(output):
         return
-    if not _is_ours(output):
-        raise StorageError(
-            f"{output} exists and is no result of pca-pipeline, so it is never replaced. Choose another."
-        )
+    if not is_result(output):
+        raise _foreign(output)
     if not overwrite:
         raise StorageError(f"The output {output} already exists. Set overwrite (--overwrite), or choose another.")
 
 
-def _is_ours(output: Location) -> bool:
+def _foreign(output: Location) -> StorageError:
+    return StorageError(f"{output} exists and is no result of pca-pipeline, so it is never replaced. Choose another.")
+
+
+def _is_vacant(output: Location) -> bool:
+    if not output.exists():
+        return True
+    if output.is_local:
+        return bool(output.fs.isdir(output.path)) and not output.children()
+    return not _root_of(output) and not output.fs.find(output.path)  # some stores keep empty folders
+
+
+def _root_of(folder: Location) -> str | None:
+    """The file that makes a folder whole."""
+    return next((name for name in (_ROOT, PARTS_MARKER) if (folder / name).exists()), None)
+
+
+def _is_file(place: Location) -> bool:
+    return bool(place.fs.isfile(place.path))
+
+
+def is_result(output: Location) -> bool:
+    if output.suffix in _TABLE_SUFFIXES and (_is_file(output) or (output / PARTS_MARKER).exists()):
+        return True
     try:
-        attrs = json.loads((output / "zarr.json").read())["attributes"]
-    except (OSError, ValueError, KeyError):
+        attrs = json.loads((output / _ROOT).read())["attributes"]
+        return all(attrs[key] == value for key, value in WRITER.items())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError):
         return False
-    return all(attrs.get(key) == value for key, value in WRITER.items())
 
 
-def publish(staged: Location, output: Location) -> None:
-    """Safe to repeat from any point. The old result ends up beside `staged`, to be removed with it."""
-    new, target = Path(staged.path), Path(output.path)
-    if not new.exists():
+def seal(staged: Location) -> None:
+    """Drop what killed writers left half written, and see the rest onto the disk."""
+    if staged.is_local:
+        paths = [Path(staged.path)]
+        for path in list(paths[0].rglob("*")):
+            if _ZARR_DRAFT.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+            else:
+                paths.append(path)
+        flush_all(paths)
+
+
+def publish(staged: Location, output: Location, names: Collection[str], check_lock: Callable[[], None]) -> None:
+    """Safe to repeat from any point. `names` are those at the top of the old result and the new."""
+    root = _root_of(staged)
+    if root is None and not _is_file(staged):
         return
-    if target.exists():
-        target.rename(new.with_name("replaced"))
-    new.rename(target)
+    # Between a kill and the rerun, someone may have put something else there.
+    half_copied = not output.is_local and not _root_of(output) and set(output.children()) <= set(names)
+    if not half_copied:
+        check_free(output, overwrite=True)
+    check_lock()
+    if output.is_local:
+        _rename(Path(staged.path), Path(output.path))
+    elif root:
+        _copy(staged, root, output, check_lock)
+    else:
+        if not _is_file(output):
+            output.remove()
+        output.fs.cp_file(staged.path, output.path)
+
+
+def _rename(new: Path, target: Path) -> None:
+    """The old result ends up beside the new one's place, to be removed with it."""
+    if target.exists() and not (new.is_file() and target.is_file()):
+        replaced = new.with_name("replaced")
+        Location.of(replaced).remove()
+        target.rename(replaced)
+    new.replace(target)
+    flush(target.parent)
+
+
+def _copy(staged: Location, root: str, output: Location, check_lock: Callable[[], None]) -> None:
+    """Only one key changes at a time, so the output has no root metadata while the others do."""
+    fs, source, target = output.fs, staged.path, output.path
+    if old_root := _root_of(output):
+        fs.rm_file(f"{target}/{old_root}")
+    output.remove()
+    files = [name for name in staged.files() if name != root]
+    for batch in (*(files[i : i + _COPIES_AT_ONCE] for i in range(0, len(files), _COPIES_AT_ONCE)), [root]):
+        check_lock()
+        fs.copy([f"{source}/{name}" for name in batch], [f"{target}/{name}" for name in batch], on_error="raise")
+    fs.rm_file(f"{source}/{root}")  # before its other files go, so that a repeat never copies a part
