@@ -6,6 +6,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.events import AliasEvent
 
 from pipeline.errors import SettingsError
 
@@ -19,8 +20,11 @@ def is_config(path: object) -> bool:
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
     try:
+        # A few nested aliases stand for billions of values.
+        if any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
+            raise ValueError("an alias (*name) is not allowed; write the value out")
         return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, RecursionError) as error:
         # The parser's own message quotes the text, which may hold a credential.
         mark = getattr(error, "problem_mark", None)
         problem = str(getattr(error, "problem", None) or getattr(error, "reason", error))

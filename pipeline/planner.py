@@ -1,6 +1,8 @@
 """From shapes, chunks and a budget to a plan. Nothing here reads data or lists chunks."""
 
 import math
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -8,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from pipeline import memory
-from pipeline.errors import InputError, SettingsError
+from pipeline.errors import InputError, ResourceError, SettingsError
 from pipeline.layout import Layout
 from pipeline.location import Location
-from pipeline.matrix import filling, tall, wide
+from pipeline.matrix import cuda, filling, tall, wide
 from pipeline.matrix.base import Recipe
 from pipeline.matrix.panels import Panels
 from pipeline.matrix.tiles import tile_length
@@ -28,6 +30,8 @@ _SCRATCH_SECONDS = {
     True: (6e-10, 3e-5),
     False: (1e-8, 2e-3),
 }  # local or not -> to write a byte, to read a run
+_DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
+_CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
 _KRYLOV_DOUBT = 1.5  # its steps are a guess and the direct solvers are exact, so it must win clearly
 _FILL_ROUNDS = 10
 
@@ -40,6 +44,9 @@ class Problem:
     scratch: Location
     labels: Phase  # of copying the labels into the result
     earlier_samples: int = 0  # in the moments that an update starts from
+    cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
+    scratch_fits: Callable[[int], bool] = lambda size: True
+    device_bytes: int | None = None  # free on this process's GPU, if that is where the products run
 
     @property
     def n_samples(self) -> int:
@@ -98,18 +105,22 @@ class Route:
         cells = (
             scan.nbytes / 4 if self.panels.sparse and self.cost.takes_sparse else self.panels.long * self.panels.short
         )
-        seconds = self.cost.seconds + self.sweeps * (scan.read_seconds + cells * _PREPARE_SECONDS)
+        seconds = self.cost.seconds / (cuda.SPEED_UP if self.problem.settings.device == "cuda" else 1)
+        seconds += self.sweeps * (scan.read_seconds + cells * _PREPARE_SECONDS)
         if self.restaged:
-            restaging = self.stored.restaging_scan
-            per_byte, per_run = _SCRATCH_SECONDS[self.problem.scratch.is_local]
-            seconds += restaging.read_seconds + per_byte * scan.nbytes
-            seconds += per_run * (1 + self.sweeps) * scan.count * -(-restaging.count // self.stored.scan.count)
-        # One panel keeps one thread busy, whatever else there is.
-        return (
-            seconds
-            * (_KRYLOV_DOUBT if self.cost.block else 1)
-            * (1 + 1 / scan.count if self.stored.gains_from_restaging else 1)
-        )
+            seconds += self._restaging_seconds
+        if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
+            seconds *= 1 + 1 / scan.count
+        return seconds * (_KRYLOV_DOUBT if self.cost.block else 1)
+
+    @property
+    def _restaging_seconds(self) -> float:
+        """Beyond the reads of the copy at the speed of the page cache, which `seconds` has counted."""
+        scan, restaging, problem = self.panels.scan, self.stored.restaging_scan, self.problem
+        per_byte, per_run = _SCRATCH_SECONDS[problem.scratch.is_local]
+        runs = scan.count * -(-restaging.count // self.stored.scan.count)
+        from_disk = (scan.nbytes > problem.cache_bytes) * _DISK_SECONDS * scan.nbytes
+        return restaging.read_seconds + per_byte * scan.nbytes + (1 + self.sweeps) * (per_run * runs + from_disk)
 
     def tile_lines(self, square: bool, itemsize: int = 8) -> int:
         return min(self.panels.lines, tile_length(self.panels.short, itemsize, square))
@@ -124,6 +135,7 @@ class Route:
         tile = max(tile, cells * self.dtype.itemsize) + 3 * cells  # with the masks of its gaps
         tile += cells * panels.layout.dtype.itemsize * (panels.wide + panels.sparse)
         tile += 8 * cells * (2 * bool(recipe.design) + 5 * (recipe.missing == "iterate"))
+        tile += 2 * 8 * cells * (problem.settings.device == "cuda")  # pinned, in a power of two
         tile += filling.WORK_BYTES * (recipe.missing == "iterate") + 8 * lines * 2 * width
         regression = 8 * 5 * problem.groups * lines * panels.wide
         if panels.sparse:
@@ -135,6 +147,7 @@ class Route:
     def _resident(self) -> int:
         """Of every process: the readers' libraries, and the design of a regression."""
         readers = max(self.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
+        readers += cuda.RESIDENT_BYTES * (self.problem.settings.device == "cuda")
         return readers + 32 * self.problem.layout.n_samples * bool(self.problem.groups)
 
     @property
@@ -213,12 +226,25 @@ class Route:
                 size += problem.output_bytes(self.modes)
         return size
 
+    @cached_property
+    def lacks_scratch(self) -> bool:
+        return self.restaged and not self.problem.scratch_fits(self.scratch_bytes)
+
     def least_memory(self, budget: Budget) -> int:
         return memory.peak(self.phases, 1, budget)
 
     def threads(self, budget: Budget) -> int:
         blocks = max(self.panels.scan.count, self.stored.restaging_scan.count * self.restaged)
-        return min(memory.threads_within(self.phases, budget), blocks)
+        return min(memory.threads_within(self.phases, budget), blocks, self.device_threads)
+
+    @property
+    def device_threads(self) -> int:
+        """Folds that the GPU can hold: each has a total, a product, a tile and a finished partial."""
+        if self.problem.device_bytes is None:
+            return sys.maxsize
+        tile = 8 * self.panels.short * self.tile_lines(self.cost.square_tiles, self.dtype.itemsize)
+        room = 0.9 * self.problem.device_bytes - 5 * self.cost.partial_bytes
+        return max(0, int(room // (4 * self.cost.partial_bytes + 4 * tile)))
 
     def with_solver(self, solver: str, budget: Budget) -> "Route":
         """For a step up in precision, over the same panels."""
@@ -261,6 +287,11 @@ def _best(routes: list[Route], budget: Budget) -> Route:
     return min(routes, key=lambda route: route.least_memory(budget))
 
 
+def _cheapest(routes: list[Route]) -> Route:
+    """A route whose copy of the input the disk cannot hold comes last."""
+    return min(routes, key=lambda route: (route.lacks_scratch, route.seconds))
+
+
 def _candidates(problem: Problem, solver: str, budget: Budget) -> Route | None:
     """The solver's cheapest route that fits, else its smallest."""
     routes = []
@@ -268,11 +299,14 @@ def _candidates(problem: Problem, solver: str, budget: Budget) -> Route | None:
         if problem.settings.updatable and (is_wide or solver == "krylov"):
             continue
         stored = Panels(problem.layout, is_wide)
-        for restaged in (False, True)[: 1 + stored.gains_from_restaging]:
-            routes.append(_best(_routes(problem, solver, stored, restaged), budget))
-    fitting = [route for route in routes if route.threads(budget)]
-    if fitting:
-        return min(fitting, key=lambda route: route.seconds)
+        as_stored = _best(_routes(problem, solver, stored, False), budget)
+        routes.append(as_stored)
+        # Restaging also pays where it spares decoding the same chunks many times.
+        cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= problem.layout.nbytes <= problem.cache_bytes
+        if stored.gains_from_restaging or (cached and stored.can_restage):
+            routes.append(_best(_routes(problem, solver, stored, True), budget))
+    if fitting := [route for route in routes if route.threads(budget)]:
+        return _cheapest(fitting)
     return min(routes, key=lambda route: route.least_memory(budget), default=None)
 
 
@@ -284,6 +318,8 @@ def _check(problem: Problem) -> None:
         check_modes(settings.n_components, problem.n_samples, layout.n_features)
     if settings.missing == "iterate" and isinstance(settings.n_components, float):
         raise SettingsError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count.")
+    if settings.device == "cuda" and any(field.density is not None for field in layout.fields):
+        raise SettingsError("device: cuda takes dense tiles, which would waste this sparse input. Use device: cpu.")
     if settings.updatable and settings.solver in ("gram", "krylov"):
         raise SettingsError(f"updatable needs moments, which {settings.solver} never forms. Use covariance or tsqr.")
 
@@ -304,8 +340,10 @@ def choose(problem: Problem, budget: Budget) -> tuple[Route, Plan]:
     fitting = [route for route in allowed if route.threads(budget)]
     if not fitting:
         smallest = min(allowed, key=lambda route: route.least_memory(budget))
+        if not smallest.device_threads:
+            raise ResourceError(f"{smallest.solver} needs more memory than the GPU has free. Use device: cpu.")
         raise memory.refusal(smallest.least_memory(budget), budget, "This fit", _cause(smallest, routes, budget))
-    route = min(fitting, key=lambda route: route.seconds)
+    route = _cheapest(fitting)
     passed_over = {name: _reason(routes.get(name), route, budget) for name in SOLVERS if name != route.solver}
     return route, _describe(route, passed_over, budget)
 
@@ -332,8 +370,12 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
+    if not other.device_threads:
+        return "needs more memory than the GPU has free"
     if not other.threads(budget):
         return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
+    if other.lacks_scratch and not chosen.lacks_scratch:
+        return f"needs {format_bytes(other.scratch_bytes)} of scratch, more than is free"
     ratio = f"{other.seconds / chosen.seconds:,.1f}× the estimated cost"
     if chosen.problem.settings.solver != "auto":
         return f"not asked for; {ratio}"

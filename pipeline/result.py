@@ -78,14 +78,17 @@ def labelled(dataset: xr.Dataset, multi_indexes: Mapping[str, Iterable[str]]) ->
 def for_users(dataset: xr.Dataset) -> xr.Dataset:
     """Small variables loaded, large ones as Dask arrays on the store's chunks."""
 
-    def ready(variable: xr.Variable) -> xr.Variable:
+    def ready(name: object, variable: xr.Variable) -> xr.Variable:
         if variable._in_memory or variable.chunks is not None:
             return variable
         if variable.nbytes <= _LOADED_BYTES:
-            return variable.compute()
+            try:
+                return variable.compute()
+            except RuntimeError as error:
+                raise InputError(f"A chunk of {name!r} is damaged ({error}). Restore it, or run again.") from None
         return variable.chunk(variable.encoding.get("preferred_chunks") or "auto")
 
-    variables = {name: ready(variable) for name, variable in dataset.variables.items()}
+    variables = {name: ready(name, variable) for name, variable in dataset.variables.items()}
     coords = xr.Coordinates({name: variables.pop(name) for name in dataset.coords}, indexes={})
     return labelled(xr.Dataset(variables, coords, dataset.attrs), json.loads(dataset.attrs.get("multi_indexes", "{}")))
 

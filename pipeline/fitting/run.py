@@ -16,6 +16,7 @@ from pipeline.fitting.decomposition import Outcome, decompose
 from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
 from pipeline.layout import Data, arrange
 from pipeline.location import storage_errors
+from pipeline.matrix import cuda
 from pipeline.matrix.base import Matrix, Recipe
 from pipeline.matrix.panels import restage
 from pipeline.matrix.tall import TallMatrix
@@ -25,7 +26,7 @@ from pipeline.planner import Problem, Route
 from pipeline.plans import Budget, Plan
 from pipeline.progress import log
 from pipeline.result import MODE, STATE, Result, check_names, labels_of, open_result
-from pipeline.runtime import open_runtime
+from pipeline.runtime import budget_for, machine
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
 from pipeline.solvers.base import Target
@@ -44,14 +45,23 @@ def _open(settings: Settings) -> Source:
 
 
 def plan(settings: Settings) -> Plan:
-    source = _open(settings)
-    with storage_errors(), open_runtime(settings) as runtime:
+    source, caveats = _open(settings), []
+    if source.stage and settings.select:  # the samples' labels are unread, so rules on them cannot be judged
+        kept = {key: rule for key, rule in settings.select.items() if not _is_over_samples(key, source)}
+        caveats = ["all rows are counted; select applies once they are read"] * (kept != settings.select)
+        settings = settings.model_copy(update={"select": kept})
+    with storage_errors():
         data, workspace = arrange(source, settings), Workspace(settings)
-        route, made = _choose(data, settings, workspace, runtime.budget)
-    notes = (*source.notes, *data.extents(list(settings.select or ())), *made.notes)
+        route, made = _choose(data, settings, workspace, budget_for(settings))
+    notes = (*source.notes, *data.extents(list(settings.select or ())), *caveats, *made.notes)
     if shortage := workspace.shortage(made.scratch_bytes, route.problem.output_bytes(route.modes)):
         notes = (*notes, shortage)
     return replace(made, estimate=source.stage is not None, notes=notes)
+
+
+def _is_over_samples(key: str, source: Source) -> bool:
+    labels = source.coords.get(key, source.coords.get(key.rpartition(".")[0]))
+    return bool(set(source.sample_dims or ["sample"]) & set((key,) if labels is None else labels.dims))
 
 
 def _choose(
@@ -60,13 +70,18 @@ def _choose(
     check_names(data)
     labels = label_phase(labels_of(data, settings.scores), in_memory=not settings.output)
     recipe = Recipe.of(data, settings, updates.weights_of(parent) if parent else None)
+    # A cluster's workers share the client's temporary folder only by luck.
+    has_scratch = bool(settings.output or settings.scratch or not budget.workers) and workspace.scratch_root.is_local
     problem = Problem(
-        data.layout,
-        recipe,
-        settings,
-        workspace.spools / "input",
-        labels,
-        parent.dataset.attrs["n_samples"] if parent else 0,
+        layout=data.layout,
+        recipe=recipe,
+        settings=settings,
+        scratch=workspace.spools / "input",
+        labels=labels,
+        earlier_samples=parent.dataset.attrs["n_samples"] if parent else 0,
+        cache_bytes=machine.memory_bytes() // 2 * has_scratch,
+        scratch_fits=lambda size: workspace.shortage(size, 0) is None,
+        device_bytes=cuda.free_bytes() if settings.device == "cuda" and not budget.workers else None,
     )
     return planner.choose(problem, budget)
 
@@ -137,8 +152,10 @@ def run(session: Session, data: Data, settings: Settings, parent: Result | None 
     log.info("%s samples × %s features, through %s", f"{made.n_samples:,}", f"{made.n_features:,}", made.solver)
 
     runtime.threads = made.threads
-    panels = restage(route.stored, route.problem.scratch, runtime) if route.restaged else route.stored
-    matrix: Matrix[Any] = (WideMatrix if panels.wide else TallMatrix)(data, panels, route.problem.recipe, runtime)
+    panels = restage(route.stored, session.workspace.spools / "input", runtime) if route.restaged else route.stored
+    matrix: Matrix[Any] = (WideMatrix if panels.wide else TallMatrix)(
+        data, panels, route.problem.recipe, runtime, settings.device
+    )
     if isinstance(matrix, TallMatrix):
         matrix.keeps_moments = settings.updatable
         if parent is not None:

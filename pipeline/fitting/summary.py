@@ -66,6 +66,7 @@ def attributes(outcome: Outcome, modes: Modes, matrix: Matrix[Any], fingerprint:
         "solver": route.solver,
         "precision": matrix.dtype.name,
         "passes": 1 if route.restaged else matrix.passes,
+        "scratch_passes": matrix.passes if route.restaged else 0,
         "converged": outcome.spectrum.meets(settings.tolerance),
         "rank": outcome.spectrum.rank,
         "n_samples": matrix.n_samples,

@@ -33,6 +33,14 @@ class Kernel(ABC, Generic[Total]):
     @abstractmethod
     def merge(self, first: Total, second: Total) -> Total: ...
 
+    def finish(self, total: Total) -> Total:
+        """Called once all rows are in, before another thread sees the total."""
+        return total
+
+    def collect(self, total: Total) -> Total:
+        """The last merge's total, as NumPy arrays."""
+        return total
+
     @abstractmethod
     def squares(self, total: Total) -> Array | None:
         """The sum of squares of each column of A, if the total holds it."""

@@ -106,10 +106,14 @@ class Panels:
         return np.concatenate(parts, axis=1, out=buffer("panel", (len(parts[0]), self.short), self.layout.dtype))
 
     @property
+    def can_restage(self) -> bool:
+        return all(field.density is None for field in self.layout.fields)
+
+    @property
     def gains_from_restaging(self) -> bool:
         """Whether the chunks force panels far beyond a block's size."""
-        dense = all(field.density is None for field in self.layout.fields)
-        return dense and self.scan.block_bytes > 2 * max(jobs.LARGEST_BLOCK, self.restaging_scan.block_bytes)
+        block = max(jobs.LARGEST_BLOCK, self.restaging_scan.block_bytes)
+        return self.can_restage and self.scan.block_bytes > 2 * block
 
     @cached_property
     def restaging_scan(self) -> Scan:

@@ -93,12 +93,13 @@ class TallMatrix(Matrix[TallKnowledge]):
         self.known = self.known._replace(coefficients=coefficients, squares=None)
 
     def _sum(self, kernel: Kernel[Total], name: str) -> Total:
-        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), kernel)
+        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), self._placed(kernel))
         summed = self._run(job, kernel.title, name)
         known = self.known
+        if self.earlier and known.mean is None:
+            summed = job.merge(self.earlier, summed)
+        summed = summed._replace(total=job.kernel.collect(summed.total))
         if known.mean is None:
-            if self.earlier:
-                summed = job.merge(self.earlier, summed)
             self._check_gaps(summed.census if known.census is None else known.census)
             known = known._replace(census=known.census or summed.census, mean=summed.mean, samples=summed.census.lines)
             if self.keeps_moments and not isinstance(kernel, Squares):

@@ -7,6 +7,7 @@ from scipy.linalg import eigh_tridiagonal, lapack
 
 from pipeline.grid import Array
 from pipeline.matrix.base import Matrix
+from pipeline.matrix.cuda import DeviceEigenproblem
 from pipeline.solvers.base import (
     EIGEN_RATE,
     PRODUCT_RATE,
@@ -33,7 +34,7 @@ def costs(shape: Shape) -> list[Cost]:
 def solve(matrix: Matrix[Any], target: Target, cost: Cost) -> Spectrum:
     summed = matrix.scatter()
     scatter = summed.matrix
-    reduction = _Tridiagonal(scatter)
+    reduction = DeviceEigenproblem(scatter) if matrix.has_own_gpu else _Tridiagonal(scatter)
     spectrum = reduction.values()
     values, vectors = reduction.leading(target.count(spectrum, matrix.total) or len(spectrum))
 

@@ -81,6 +81,7 @@ def field_of(name: str, variable: xr.Variable) -> Field:
         chunks = Grid(tuple(map(Axis.of_lengths, variable.chunks)))
         return Field(name, tuple(map(str, variable.dims)), chunks, array.dtype, DaskReader(array), variable.attrs)
     if variable._in_memory:
+        variable = variable.copy(deep=False, data=variable.to_numpy())  # of a pandas array, its values
         reader = NumpyReader(variable.to_numpy())
     else:
         stored = variable.encoding.get("preferred_chunks") or dict.fromkeys(variable.dims[-1:], _SHORTEST_RUN)

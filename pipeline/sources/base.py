@@ -177,7 +177,7 @@ class Source:
 
     def fingerprint(self) -> str | None:
         """A digest of the name, size and time or ETag of every file, so that any rewrite changes it."""
-        if not self.files:
+        if not self.files or any(each.is_web for each in self.files):  # a web server lists nothing
             return None
         # A sum needs no order, so the listing is never held.
         digests = (

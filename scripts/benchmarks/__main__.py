@@ -1,0 +1,100 @@
+"""Runs suites and prints a Markdown table for each."""
+
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from benchmarks.measure import measure
+from benchmarks.suites import SUITES, Entry
+
+Facts = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, folder: Path, seconds: float, memory: float) -> None:
+        self.folder, self.seconds, self.memory = folder, seconds, memory
+
+    def run(self, entry: Entry) -> Facts:
+        facts = measure(entry.contestant, self.folder / entry.store, entry.options, self.seconds, self.memory)
+        if "variances" in facts:
+            expected = json.loads((self.folder / f"{entry.store}.json").read_text())
+            facts["error"] = max(abs(a / b - 1) for a, b in zip(facts.pop("variances"), expected, strict=True))
+        click.echo(f"{entry.label}: {facts}", err=True)
+        return facts
+
+    def first_run(self, entry: Entry) -> tuple[Entry, Facts]:
+        """Climbs the entry's ladder, if it has one, to its goal or to the last step that finishes."""
+        if entry.ladder is None:
+            return entry, self.run(entry)
+        (option, values), best = entry.ladder, None
+        for value in values:
+            step = entry._replace(label=f"{entry.label} ({option}={value})", options=entry.options | {option: value})
+            facts = self.run(step)
+            if "failure" in facts:
+                return (best[0], best[1] | {"note": f"the next step {facts['failure']}"}) if best else (step, facts)
+            if best and facts["error"] > best[1]["error"] / 1.5 and facts["error"] < 1e-4:
+                return best[0], best[1] | {"note": "more steps gain nothing"}
+            best = step, facts
+            if facts["error"] <= entry.goal:
+                break
+        assert best is not None
+        return best
+
+
+def _row(label: str, runs: list[Facts], base: float | None) -> str:
+    first = runs[0]
+    if "failure" in first:
+        return f"| {label} | | | | | | {first['failure']} |"
+    runs = [each for each in runs if "failure" not in each]
+    seconds = statistics.median(each["seconds"] for each in runs)
+    floor = label.startswith("floor")
+    memory = "" if floor else f"{max(each['peak_bytes'] for each in runs) / 1e6:,.0f}"
+    memory += f" (plan {first['planned_bytes'] / 1e6:,.0f})" if "under" in label else ""
+    cells = [
+        label,
+        f"{seconds:.3g}" if seconds < 100 else f"{seconds:.0f}",
+        f"{seconds / base:.2f}" if base else "",
+        memory,
+        "" if floor or not first["reads"] else str(first["reads"]),
+        f"{first['error']:.0e}" if "error" in first else "",
+        first.get("note", ""),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+@click.command(help=f"Run SUITES (default: all that need no GPU): {', '.join(SUITES)}.")
+@click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITES]...")
+@click.option("--folder", type=Path, default="data/benchmark", show_default=True, help="For the stores, 20 GB in all.")
+@click.option("--repeats", default=3, show_default=True, help="Interleaved runs of each; the median is reported.")
+@click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
+@click.option("--seconds", default=120.0, show_default=True, help="The cap on one run.")
+@click.option("--only", default="", help="Only the entries whose labels match one of these words, separated by commas.")
+def main(suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, only: str) -> None:
+    bench = Bench(folder.absolute(), seconds, 0.7 * psutil.virtual_memory().total)
+    for name in suites or [each for each in SUITES if not each.startswith("gpu")]:
+        entries = [each for each in SUITES[name] if any(word in each.label for word in only.split(","))]
+        stores = dict.fromkeys(each.store for each in entries)
+        subprocess.run([sys.executable, "-m", "benchmarks.stores", folder, *stores], check=True)
+        for file in (file for store in stores for file in (folder / store, *(folder / store).rglob("*"))):
+            if file.is_file():  # into the page cache, so that the first contestant pays no more than the rest
+                subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
+        results = [(entry, [facts]) for entry, facts in map(bench.first_run, entries)]
+        for _ in range(repeats - 1):
+            for entry, runs in results:
+                if runs[0].get("seconds", seconds) < (slow if not entry.contestant.startswith("ours") else 2 * slow):
+                    runs.append(bench.run(entry))
+        times = [each["seconds"] for each in results[0][1] if "seconds" in each] if results else []
+        click.echo(
+            f"\n### {name}\n\n| | seconds | × first row | peak MB | reads | error | |\n|---|--:|--:|--:|--:|--:|---|"
+        )
+        for entry, runs in results:
+            click.echo(_row(entry.label, runs, statistics.median(times) if times else None))
+
+
+main()

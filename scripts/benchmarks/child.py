@@ -1,0 +1,31 @@
+"""Runs one contestant once, in this fresh process, and writes its facts to OUT/facts.json."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks import contestants
+
+
+def peak_bytes() -> int:
+    """`ru_maxrss` would start from the parent's size."""
+    line = next(each for each in Path("/proc/self/status").read_text().splitlines() if each.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024
+
+
+def main(name: str, store: str, out: str, options: str) -> None:
+    path = Path(store)
+    run = getattr(contestants, name)(path, Path(out), **json.loads(options))
+    before, start = psutil.Process().io_counters().read_chars, time.perf_counter()
+    facts = run()
+    seconds, read = time.perf_counter() - start, psutil.Process().io_counters().read_chars - before
+    stored = sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
+    facts = {"seconds": seconds, "reads": round(read / stored), "peak_bytes": peak_bytes(), **facts}
+    Path(out, "facts.json").write_text(json.dumps(facts, default=lambda array: array.tolist()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,250 @@
+"""The inputs, generated from seeds, each with its 20 leading eigenvalues from plain float64 code."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import scipy.sparse.linalg
+import xarray as xr
+import zarr
+
+MODES = 20
+Array = np.ndarray
+
+
+def spectrum_rows(samples: int, features: int, step: int) -> Iterator[Array]:
+    """Mean 280, 100 directions of variance 512 · i^-1.4, and noise of standard deviation 0.5."""
+    random = np.random.default_rng(0)
+    directions = np.linalg.qr(random.standard_normal((features, 100)))[0].T
+    directions = (directions * np.sqrt(512 * np.arange(1, 101) ** -1.4)[:, None]).astype(np.float32)
+    for start in range(0, samples, step):
+        rows = min(step, samples - start)
+        block = random.standard_normal((rows, features), np.float32)
+        block *= 0.5
+        block += random.standard_normal((rows, 100), np.float32) @ directions
+        yield block + np.float32(280)
+
+
+def _leading(symmetric: Array, samples: int) -> Array:
+    return np.linalg.eigvalsh(symmetric)[::-1][:MODES] / (samples - 1)
+
+
+def by_covariance(blocks: Iterator[Array]) -> Array:
+    count, total, scatter = 0, 0, 0
+    for block in blocks:
+        shifted = block.reshape(len(block), -1).astype(float) - 280
+        count, total, scatter = count + len(block), total + shifted.sum(axis=0), scatter + shifted.T @ shifted
+    return _leading(scatter - np.outer(total, total) / count, count)
+
+
+def by_gram(matrix: Array, binomial: bool = False) -> Array:
+    gram = 0
+    for start in range(0, matrix.shape[1], 8192):
+        slab = matrix[:, start : start + 8192].astype(float)
+        slab = slab[:, ~np.isnan(slab[0])]
+        mean = slab.mean(axis=0)
+        slab = (slab - mean) / (np.sqrt(mean * (1 - mean / 2)) if binomial else 1)
+        gram = gram + slab @ slab.T
+    return _leading(gram, len(matrix))
+
+
+def by_arpack(matrix: Any) -> Array:
+    samples, features = matrix.shape
+    mean = np.asarray(matrix.mean(axis=0)).ravel()
+
+    def apply(vector: Array) -> Array:
+        scores = matrix @ vector - mean @ vector
+        return matrix.T @ scores - mean * scores.sum()
+
+    operator = scipy.sparse.linalg.LinearOperator((features, features), apply, dtype=float)
+    values = scipy.sparse.linalg.eigsh(operator, MODES, tol=1e-7, return_eigenvectors=False, ncv=60)
+    return np.sort(values)[::-1] / (samples - 1)
+
+
+def _bare(path: Path, shape: tuple[int, int], chunks: tuple[int, int]) -> zarr.Array:
+    array = zarr.create_array(path, shape=shape, chunks=chunks, dtype="f4")
+    for number, block in enumerate(spectrum_rows(*shape, chunks[0])):
+        array[number * chunks[0] : (number + 1) * chunks[0]] = block
+    return array
+
+
+def _row_blocks(array: zarr.Array) -> Iterator[Array]:
+    return (array[start : start + array.chunks[0]] for start in range(0, array.shape[0], array.chunks[0]))
+
+
+def tall(path: Path) -> Array:
+    return by_covariance(_row_blocks(_bare(path, (1_000_000, 512), (32_768, 512))))
+
+
+def taller(path: Path) -> Array:
+    """Ten times the rows. Its chunks are links to the tall store's, so that both sit in the page cache."""
+    first = prepared("tall.zarr", path.parent)
+    array = zarr.create_array(path, shape=(10_000_000, 512), chunks=(32_768, 512), dtype="f4")
+    for number in range(array.nchunks):
+        (path / f"c/{number}").mkdir(parents=True)
+        os.link(first / f"c/{number % 30}/0", path / f"c/{number}/0")
+    return by_covariance(_row_blocks(array))
+
+
+def _field() -> xr.DataArray:
+    values = np.empty((2000, 360, 720), np.float32)
+    for number, block in enumerate(spectrum_rows(2000, 360 * 720, 100)):
+        values[100 * number : 100 * number + 100] = block.reshape(-1, 360, 720)
+    lat, lon = np.arange(360) / 2 - 89.75, np.arange(720) / 2
+    values[:, np.sin(np.deg2rad(3 * lon)) * np.cos(np.deg2rad(2.5 * lat))[:, None] > 0.29] = np.nan  # 30% is land
+    time = pd.date_range("1990-01-01", periods=2000)
+    return xr.DataArray(values, {"time": time, "lat": lat, "lon": lon}, name="sst")
+
+
+def field_in_steps(steps: int) -> Callable[[Path], Array]:
+    def make(path: Path) -> Array:
+        field = _field()
+        field.to_dataset().to_zarr(path, encoding={"sst": {"chunks": (steps, 360, 720)}}, consolidated=False)
+        return by_gram(field.values.reshape(2000, -1))
+
+    return make
+
+
+def archive(path: Path) -> Array:
+    """The field as 1,000 NetCDF files."""
+    field = _field()
+    path.mkdir()
+    for number in range(1000):
+        field[2 * number : 2 * number + 2].to_netcdf(path / f"sst-{number:04}.nc")
+    return reference("field-48.zarr", path.parent)
+
+
+def _genotypes() -> Array:
+    """Allele frequencies that vary smoothly over a map."""
+    random = np.random.default_rng(0)
+    places = random.random((1387, 2))
+    waves = random.normal(0, 3, (2, 40))
+    shapes = np.cos(places @ waves + random.uniform(0, 6.28, 40)).astype(np.float32)
+    calls = np.empty((1387, 200_000), np.int8)
+    for start in range(0, 200_000, 10_000):
+        drift = shapes @ random.normal(0, 0.012, (40, 10_000)).astype(np.float32)
+        frequency = np.clip(random.uniform(0.1, 0.9, 10_000) + drift, 0.02, 0.98)
+        calls[:, start : start + 10_000] = sum(random.random(drift.shape, np.float32) < frequency for _ in range(2))
+    return calls
+
+
+def genomes(path: Path) -> Array:
+    calls = _genotypes()
+    zarr.create_array(path, data=calls, chunks=(1387, 10_000))
+    return by_gram(calls, binomial=True)
+
+
+def genomes_bed(path: Path) -> Array:
+    import bed_reader
+
+    bed_reader.to_bed(path, _genotypes(), {"chromosome": ["1"] * 200_000, "bp_position": range(1, 200_001)})
+    return reference("genomes.zarr", path.parent)
+
+
+def square(path: Path) -> Array:
+    matrix = _bare(path, (24_000, 20_000), (800, 20_000))[:].astype(float)
+    matrix -= 280
+    return by_arpack(matrix)
+
+
+def square_tiled(path: Path) -> Array:
+    rows = zarr.open_array(prepared("square.zarr", path.parent))
+    array = zarr.create_array(path, shape=rows.shape, chunks=(2000, 2000), dtype="f4")
+    for start in range(0, 24_000, 4000):
+        array[start : start + 4000] = rows[start : start + 4000]
+    return reference("square.zarr", path.parent)
+
+
+def cells(path: Path) -> Array:
+    """Log counts of 30 kinds of cell, with 400 of 20,000 genes seen in each."""
+    import anndata
+
+    random = np.random.default_rng(0)
+    shares = np.arange(1, 31) ** -0.8
+    kinds = random.choice(30, 500_000, p=shares / shares.sum())
+    # One gene is seen in each run of 50, and each kind favours a few of them.
+    favourites = (50 * random.random((30, 400, 64)) ** 3 + random.integers(0, 50, (30, 400, 1))).astype(np.int32) % 50
+    genes = np.empty((500_000, 400), np.int32)
+    for start in range(0, 500_000, 10_000):
+        draws = random.integers(0, 64, (10_000, 400))
+        genes[start : start + 10_000] = favourites[kinds[start : start + 10_000, None], np.arange(400), draws]
+    genes += 50 * np.arange(400, dtype=np.int32)
+    values = np.log1p(1 + np.floor(2 * random.standard_exponential(genes.size, np.float32)))
+    starts = np.arange(0, genes.size + 1, 400, dtype=np.int32)
+    matrix = scipy.sparse.csr_matrix((values, genes.ravel(), starts), shape=(500_000, 20_000))
+    anndata.AnnData(matrix).write_h5ad(path)
+    return by_arpack(matrix.astype(float))
+
+
+def table(path: Path) -> Array:
+    """2 GB of text: a name and 128 numbers a row."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    def blocks() -> Iterator[Array]:
+        return (block.astype(float).round(4) for block in spectrum_rows(1_750_000, 128, 50_000))
+
+    names = ["name", *(f"x{i}" for i in range(128))]
+    schema = pa.schema([(name, pa.float64() if name != "name" else pa.string()) for name in names])
+    with pyarrow.csv.CSVWriter(path, schema) as writer:
+        for number, block in enumerate(blocks()):
+            labels = [f"row {50_000 * number + i}" for i in range(len(block))]
+            writer.write(pa.table([labels, *block.T], schema=schema))
+    return by_covariance(blocks())
+
+
+def sst(path: Path) -> Array:
+    import sst_to_zarr
+
+    sst_to_zarr.main(str(path))
+    field = xr.open_zarr(path, consolidated=False).surface_temperature.astype(float)
+    return by_gram((field * np.sqrt(np.cos(np.deg2rad(field.latitude.astype(float))))).values.reshape(54, -1))
+
+
+def broad(path: Path) -> Array:
+    """Where arithmetic outweighs reading, so that a GPU has something to do."""
+    return by_covariance(_row_blocks(_bare(path, (262_144, 8192), (2048, 8192))))
+
+
+MAKERS: dict[str, Callable[[Path], Array]] = {
+    "tall.zarr": tall,
+    "taller.zarr": taller,
+    "field-1.zarr": field_in_steps(1),
+    "field-48.zarr": field_in_steps(48),
+    "archive": archive,
+    "genomes.zarr": genomes,
+    "genomes.bed": genomes_bed,
+    "square.zarr": square,
+    "square-tiled.zarr": square_tiled,
+    "cells.h5ad": cells,
+    "table.csv": table,
+    "sst.zarr": sst,
+    "broad.zarr": broad,
+}
+
+
+def prepared(name: str, folder: Path) -> Path:
+    """The reference is written last, so it also says that the store is whole."""
+    path, known = folder / name, folder / f"{name}.json"
+    if not known.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(path, ignore_errors=True)
+        known.write_text(json.dumps(MAKERS[name](path).tolist()))
+    return path
+
+
+def reference(name: str, folder: Path) -> Array:
+    return np.array(json.loads(Path(f"{prepared(name, folder)}.json").read_text()))
+
+
+if __name__ == "__main__":
+    import sys
+
+    for each in sys.argv[2:]:
+        prepared(each, Path(sys.argv[1]))

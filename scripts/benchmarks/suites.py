@@ -1,0 +1,145 @@
+"""Who runs on what. Each suite is one table, and its first entry is what the times are compared to."""
+
+from typing import Any, NamedTuple
+
+
+class Entry(NamedTuple):
+    label: str
+    contestant: str
+    store: str
+    options: dict[str, Any]
+    # A peer's option, and its values from cheap to dear. The first that reaches `goal` is the one timed.
+    ladder: tuple[str, tuple[int, ...]] | None = None
+    goal: float = 1e-3
+
+
+def entry(label: str, contestant: str, store: str, **options: Any) -> Entry:
+    return Entry(label, contestant, store, options)
+
+
+def tuned(label: str, contestant: str, store: str, option: str, goal: float = 1e-3, **options: Any) -> Entry:
+    steps = (2, 4, 8, 16, 32) if goal < 1e-3 or store.startswith(("field", "genomes")) else (1, 2, 4, 8, 16)
+    return Entry(f"{label}, tuned to {goal:.0e}", contestant, store, options, (option, steps), goal)
+
+
+def floors(store: str, flops: float) -> list[Entry]:
+    return [
+        entry("floor: reading, by Dask and Zarr", "reading", store),
+        entry("floor: reading, by this package", "decoding", store),
+        entry("floor: arithmetic", "arithmetic", store, flops=flops),
+    ]
+
+
+def dask_ml_tuned(store: str, goal: float = 1e-3, **options: Any) -> Entry:
+    randomized = {"svd_solver": "randomized", "power_iteration_normalizer": "QR"}
+    return tuned("dask-ml", "dask_ml", store, "iterated_power", goal, **randomized, **options)
+
+
+def tall(scores: bool) -> list[Entry]:
+    store = "tall.zarr"
+    entries = [
+        *floors(store, 1e6 * 512 * (512 + 40 * scores)),
+        entry("**pca-pipeline**", "ours", store, scores=scores),
+        entry("`da.cov`", "dask_cov", store, scores=scores),
+        entry("dask-ml, default", "dask_ml", store, scores=scores),
+        entry("dask-ml, exact", "dask_ml", store, scores=scores, svd_solver="full"),
+        entry("xeofs", "xeofs", store, scores=scores),
+        entry("scikit-learn, in memory", "scikit_learn", store, scores=scores),
+    ]
+    only_once = [
+        tuned("scikit-learn", "scikit_learn", store, "iterated_power", svd_solver="randomized"),
+        dask_ml_tuned(store),
+        entry("dask-ml, incremental", "dask_ml", store, incremental=True),
+        entry("**pca-pipeline**, `tsqr`", "ours", store, scores=False, solver="tsqr"),
+    ]
+    return entries if scores else entries + only_once
+
+
+def limited(store: str, limit: str, **settings: Any) -> Entry:
+    return entry(f"{store}, under {limit}", "ours", store, memory_limit=limit, **settings)
+
+
+def on_gpu(store: str, solver: str) -> list[Entry]:
+    settings = {"scores": False, "written": False, "solver": solver}
+    return [
+        entry(f"**pca-pipeline**, `{solver}`, CPU", "ours", store, **settings),
+        entry(f"**pca-pipeline**, `{solver}`, `device: cuda`", "ours", store, device="cuda", **settings),
+    ]
+
+
+def beside_torch(store: str, solvers: tuple[str, ...]) -> list[Entry]:
+    return [
+        entry("floor: reading, by Dask and Zarr", "reading", store),
+        *(each for solver in solvers for each in on_gpu(store, solver)),
+        entry("`torch.pca_lowrank`, default", "torch_lowrank", store),
+        tuned("`torch.pca_lowrank`", "torch_lowrank", store, "power", 1e-6, columns=60),
+    ]
+
+
+SUITES: dict[str, list[Entry]] = {
+    "tall": tall(scores=False),
+    "tall-scores": tall(scores=True),
+    "field": [
+        *floors("field-48.zarr", 2000 * 181_000 * (2000 + 80)),
+        entry("**pca-pipeline**", "ours", "field-48.zarr"),
+        entry("dask-ml, default", "dask_ml", "field-48.zarr", scores=True),
+        dask_ml_tuned("field-48.zarr", scores=True),
+        entry("xeofs", "xeofs", "field-48.zarr", scores=True),
+        entry("eofs", "eofs", "field-48.zarr"),
+    ],
+    "genomes": [
+        *floors("genomes.zarr", 1387 * 200_000 * (1387 + 80)),
+        entry("**pca-pipeline**, Zarr", "ours", "genomes.zarr", scale="binomial"),
+        entry("**pca-pipeline**, `.bed`", "ours", "genomes.bed", scale="binomial"),
+        entry("`plink2 --pca`", "plink2", "genomes.bed"),
+        entry("dask-ml, default", "dask_ml", "genomes.zarr"),
+        entry("dask-ml, exact", "dask_ml", "genomes.zarr", svd_solver="full"),
+        dask_ml_tuned("genomes.zarr"),
+    ],
+    "square": [
+        *floors("square.zarr", 24_000 * 20_000 * (4 * 4 * 96 + 40)),
+        entry("**pca-pipeline**", "ours", "square.zarr"),
+        entry("dask-ml, default", "dask_ml", "square.zarr", scores=True),
+        dask_ml_tuned("square.zarr", scores=True),
+        entry("scikit-learn, in memory", "scikit_learn", "square.zarr", scores=True),
+        tuned("scikit-learn", "scikit_learn", "square.zarr", "iterated_power", 1e-6, scores=True, n_oversamples=40),
+    ],
+    "sparse": [
+        entry("**pca-pipeline**", "ours", "cells.h5ad"),
+        entry("scikit-learn's ARPACK, in memory", "scikit_learn", "cells.h5ad", scores=True, svd_solver="arpack"),
+    ],
+    "small": [
+        entry("**pca-pipeline**, in memory", "ours", "sst.zarr", weights="coslat", written=False),
+        entry("**pca-pipeline**, written", "ours", "sst.zarr", weights="coslat"),
+        entry("xeofs", "xeofs", "sst.zarr", coslat=True),
+        entry("eofs", "eofs", "sst.zarr", coslat=True),
+    ],
+    "start-up": [
+        entry("importing xarray, Dask and Zarr", "whole_process", "sst.zarr", fit=False),
+        entry("the whole `pca fit` process", "whole_process", "sst.zarr", fit=True),
+    ],
+    "memory": [
+        limited("tall.zarr", "768MB"),
+        limited("taller.zarr", "768MB"),
+        limited("field-1.zarr", "1GB"),
+        limited("field-48.zarr", "1GB"),
+        limited("genomes.zarr", "768MB", scale="binomial"),
+        limited("square.zarr", "1GB"),
+        limited("square-tiled.zarr", "1GB"),
+    ],
+    "formats": [limited("table.csv", "1GB"), limited("archive", "1GB"), limited("cells.h5ad", "1GB")],
+    "cluster": [
+        entry("two workers", "ours_on_workers", "tall.zarr", workers=2),
+        entry("one worker", "ours_on_workers", "tall.zarr", workers=1),
+        entry("two workers, ten times the samples", "ours_on_workers", "taller.zarr", workers=2),
+    ],
+    **{
+        f"checkpoints-{name}": [
+            entry("without checkpoints", "ours", store, checkpoints=False),
+            entry("with checkpoints", "ours", store),
+        ]
+        for name, store in (("tall", "tall.zarr"), ("field", "field-48.zarr"), ("square", "square.zarr"))
+    },
+    "gpu-tall": beside_torch("tall.zarr", ("covariance",)),
+    "gpu-broad": beside_torch("broad.zarr", ("covariance", "krylov")),
+}

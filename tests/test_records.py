@@ -1,0 +1,29 @@
+import io
+
+import numpy as np
+import pytest
+
+from pipeline import records
+from pipeline.moments import Census
+
+
+def saved(value):
+    file = io.BytesIO()
+    records.dump(value, file)
+    return file.getvalue()
+
+
+def test_a_record_comes_back_as_it_was():
+    fortran = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    data = saved((Census(3, np.arange(4)[::2], np.zeros(0, int)), fortran, None, "text"))
+    census, matrix, nothing, text = records.load(io.BytesIO(data), len(data))
+    assert (type(census), census.lines, census.seen.tolist(), nothing, text) == (Census, 3, [0, 2], None, "text")
+    assert matrix.flags.f_contiguous and (matrix == fortran).all()
+
+
+def test_every_cut_and_every_changed_byte_is_noticed():
+    data = saved(Census(3, np.arange(4), np.ones(4)))
+    for at in range(len(data)):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
+            with pytest.raises(ValueError):
+                records.load(io.BytesIO(damaged), len(damaged))
