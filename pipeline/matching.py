@@ -15,7 +15,7 @@ def match_labels(name: str, wanted: xr.Variable, offered: xr.Variable) -> Array:
     Numbers match to the precision of float32, in which many files hold their grids, and longitudes
     match modulo 360.
     """
-    want, have = wanted.to_numpy(), offered.to_numpy()
+    want, have = (_comparable(each.to_numpy()) for each in (wanted, offered))
     if want.shape == have.shape and pd.Index(want).equals(pd.Index(have)):
         return np.arange(len(want))
     slack = 0.0
@@ -26,8 +26,8 @@ def match_labels(name: str, wanted: xr.Variable, offered: xr.Variable) -> Array:
             want, have = want.astype(float), have.astype(float)
         if is_longitude(name, wanted):
             want, have = (want + slack) % 360, (have + slack) % 360
-    elif want.dtype.kind != have.dtype.kind or want.dtype.kind in "OUST":
-        want, have = want.astype(str), have.astype(str)
+    elif want.dtype.kind != have.dtype.kind or want.dtype.kind == "O":
+        want, have = (np.array(list(map(str, each)), object) for each in (want, have))
     index = pd.Index(have)
     if not index.is_unique:
         raise InputError(
@@ -38,3 +38,9 @@ def match_labels(name: str, wanted: xr.Variable, offered: xr.Variable) -> Array:
     order = np.argsort(have)
     nearest = index[order].get_indexer(want, method="nearest", tolerance=slack)
     return np.where(nearest < 0, -1, order[nearest])
+
+
+def _comparable(labels: Array) -> Array:
+    """Each format has its own type of text."""
+    text = np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
+    return text.astype(object) if text.dtype.kind in "UT" else text

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.applying import variants
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.grid import Array, Positions, compact
 from pipeline.layout import Data, Layout
@@ -18,6 +19,8 @@ from pipeline.settings import Settings
 from pipeline.sources import open_source
 from pipeline.sources.arrays import bare_dims
 from pipeline.sources.base import Field, Request, Source
+from pipeline.sources.genotypes import VARIANT
+from pipeline.sources.images import CHANNEL
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,27 @@ def open_like(result: Result, settings: Settings) -> Source:
     if result.dataset.attrs["kind"] == "table" and "feature" in result.dataset.coords:
         columns = tuple(map(str, result.dataset["feature"].to_numpy()))
     with storage_errors():
-        request = Request(settings.variables or fitted, result.sample_dims, columns)
+        request = Request(
+            settings.variables or fitted, result.sample_dims, columns, result.settings.scale, settings.memory_limit
+        )
         return open_source(settings.input, request, settings.storage_options)
 
 
 def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     source = select(source, settings.select)
     source = _replay_selection(source, result, settings.select or {})
+    _check_colour(source, result)
     names = _names(source, result, settings.variables)
     source = replace(source, fields={own: _renamed(source.fields[new], own, result) for own, new in names.items()})
+    present, flipped = None, None
     for dim in dict.fromkeys(dim for variable in result.variables for dim in result.feature_dims(variable)):
-        source = source.isel(_matched(source, result, dim))
+        if dim == VARIANT and all(key in source.coords and key in result.dataset.coords for key in variants.LABELS):
+            matches = variants.match_variants(result.dataset.coords.variables, source.coords, source.name)
+            source = source.isel({dim: compact(matches.offered)})
+            present = {dim: compact(matches.fitted)} if len(matches.fitted) < result.dataset.sizes[dim] else None
+            flipped = matches.flipped if matches.flipped.any() else None
+        else:
+            source = source.isel(_matched(source, result, dim))
     samples = _sample_dims(source, result)
     fields = []
     for name, field in source.fields.items():
@@ -54,7 +67,7 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     layout = Layout(samples, tuple(fields))
     if layout.n_samples == 0:
         raise InputError(f"There are no samples in {source.name}.")
-    return Conformed(Data(source, layout))
+    return Conformed(Data(source, layout), present, flipped)
 
 
 def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) -> Source:
@@ -74,6 +87,15 @@ def _still_to_cut(key: str, source: Source, result: Result, unlabelled: set[str]
     along = source.coords[key].dims if key in source.coords else (key,)
     sizes = {dim: size for field in source.fields.values() for dim, size in field.sizes.items()}
     return any(dim in unlabelled and sizes.get(str(dim), 0) > result.dataset.sizes[dim] for dim in along)
+
+
+def _check_colour(source: Source, result: Result) -> None:
+    """Or the channels would pass for samples."""
+    if source.kind == "images" == result.dataset.attrs["kind"]:
+        fitted = any(CHANNEL in each["dims"] for each in result.variables.values())
+        if fitted != any(CHANNEL in each.dims for each in source.fields.values()):
+            old, new = ("colour", "grey") if fitted else ("grey", "colour")
+            raise InputError(f"The fit is of {old} images, and the new ones are {new}. Convert them to {old}.")
 
 
 def _names(source: Source, result: Result, given: tuple[str, ...] | None) -> dict[str, str]:

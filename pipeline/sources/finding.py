@@ -4,13 +4,14 @@ import glob
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatch
 
 from pipeline.errors import InputError, suggestion
 from pipeline.location import Location
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
-_NO_DATA = re.compile(r"[._]|(readme|licen[cs]e|copying)(\.\w+)?$|thumbs\.db$|desktop\.ini$", re.IGNORECASE)
-_CAMERA_FILE = re.compile(r"_[^.]*\d\.\w+$")  # _DSC0001.JPG is data, unlike _SUCCESS and _temporary
+# Hidden files, Spark's _SUCCESS and _temporary, and notes for people.
+_NO_DATA = re.compile(r"\..*|_[^.]*|(readme|licen[cs]e|copying)(\.\w+)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
 _INSIDE_A_FILE = re.compile(r"(.*?\.(?:zip|nc|nc4))/(.+)", re.IGNORECASE)
 
 
@@ -19,16 +20,7 @@ def files_of(given: Location) -> list[Location]:
     if container_of(given)[0].exists() or (not given.is_local and is_zarr(given)):
         found = list(_walk(given)) if _is_folder(given) else [given]
     elif glob.has_magic(given.url):
-        start = given.url.removesuffix(given.path)
-        matches = given.fs.glob(given.path, detail=True)
-        wanted = [(replace(given, url=start + path), info["type"]) for path, info in matches.items()]
-        unique = {
-            file.url: file
-            for match, kind in wanted
-            if _may_be_data(match.name)
-            for file in ([match] if kind == "file" else _walk(match))
-        }
-        if not (found := list(unique.values())):
+        if not (found := list(_matches(given))):
             raise InputError(f"No file matches {given}.")
     elif (fileset := replace(given, url=f"{given.url}.bed")).exists():  # as PLINK's --bfile names it
         found = [fileset]
@@ -63,8 +55,22 @@ def _is_folder(location: Location) -> bool:
     return not location.url.startswith(("http://", "https://")) and bool(location.fs.isdir(location.path))
 
 
-def _may_be_data(name: str) -> bool:
-    return not _NO_DATA.match(name) or bool(_CAMERA_FILE.match(name))
+def _matches(pattern: Location) -> Iterator[Location]:
+    start, typed = pattern.url.removesuffix(pattern.path), pattern.path.split("/")
+    fixed = next((number for number, part in enumerate(typed) if glob.has_magic(part)), len(typed))
+    asked = [part for part in typed if part.startswith((".", "_"))]
+    folder = None
+    for path, info in sorted(pattern.fs.glob(pattern.path, detail=True).items(), key=lambda each: each[0].split("/")):
+        names = path.split("/")[fixed:]
+        unwanted = any(_NO_DATA.fullmatch(name) and not any(fnmatch(name, each) for each in asked) for name in names)
+        if unwanted or (folder and path.startswith(folder)):
+            continue
+        match = replace(pattern, url=start + path)
+        if info["type"] == "file":
+            yield match
+        else:
+            folder = f"{path}/"
+            yield from _walk(match)
 
 
 def _walk(folder: Location) -> Iterator[Location]:
@@ -73,7 +79,10 @@ def _walk(folder: Location) -> Iterator[Location]:
         return
     for entry in folder.fs.ls(folder.path, detail=True):
         path = entry["name"].rstrip("/")
-        if path != folder.path and _may_be_data(name := path.rpartition("/")[2]):
+        name = path.rpartition("/")[2]
+        if name == "_delta_log":
+            raise InputError(f"{folder} is a Delta table, whose files also hold deleted rows. Export it to Parquet.")
+        if path != folder.path and not _NO_DATA.fullmatch(name):
             yield from [folder / name] if entry["type"] == "file" else _walk(folder / name)
 
 

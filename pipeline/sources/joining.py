@@ -230,7 +230,7 @@ def _comparable(sources: Sequence[Source], name: str) -> list[Array]:
     calendars = [_calendar(each) or "none" for each in labels]
     _check_alike(sources, calendars, f"{name!r} has the calendar", "Convert them to one, or leave one out.")
     _check_alike(sources, [_units(each.attrs) for each in labels], f"{name!r} is in", "Convert them to one unit.")
-    values = [each.values for each in labels]
+    values = [each.values.astype(object) if each.dtype.kind == "T" else each.values for each in labels]
     # A run past the year 2262 is decoded as datetime64 up to there, and as cftime after.
     late = next((each.flat[0] for each in values if each.dtype.kind == "O"), None)
     if calendars[0] != "standard" or late is None:

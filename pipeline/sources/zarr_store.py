@@ -22,7 +22,7 @@ from pipeline.sources import finding, genotypes, vcf_zarr
 from pipeline.sources.arrays import UNNAMED, bare_dims, from_dataset
 from pipeline.sources.base import Field, Request, Source
 from pipeline.sources.joining import join_samples
-from pipeline.sources.packing import ATTRIBUTES, Packing
+from pipeline.sources.packing import ATTRIBUTES, TIMEDELTAS, Packing
 from pipeline.sources.zarr_chunks import ZarrReader
 
 Node = zarr.Array[Any] | zarr.Group
@@ -131,7 +131,7 @@ def _as_converted(source: Source, attrs: Mapping[str, Any], request: Request) ->
         return replace(source, fields={name: genotypes.with_gaps(f, request) for name, f in source.fields.items()})
     if source.kind != "table" or request.features or request.variables in (None, tuple(source.fields)):
         return source
-    columns, asked = pd.Index(source.coords["feature"].to_numpy().astype(str)), list(request.variables or ())
+    columns, asked = pd.Index(source.coords["feature"].to_numpy().astype(object)), list(request.variables or ())
     positions = columns.get_indexer(asked)
     if (positions < 0).any():
         name = asked[positions.argmin()]
@@ -174,7 +174,7 @@ def open_group(group: zarr.Group, **options: Any) -> xr.Dataset:
             consolidated=group.metadata.consolidated_metadata is not None,
             zarr_format=group.metadata.zarr_format,
             create_default_indexes=False,
-            decode_timedelta=False,
+            decode_timedelta=TIMEDELTAS,
             cache=False,
             **options,
         )

@@ -1,0 +1,178 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pipeline
+from pipeline.errors import InputError, PipelineWarning
+from pipeline.sources import plink
+from tests.reference import SOLVERS, assert_matches, reference, shared
+
+BINOMIAL = {"scale": "binomial", "missing": "mean", "n_components": 3}
+
+
+def cohort(samples=61, variants=200, seed=0):
+    """Four populations, 3% missing calls and two monomorphic variants."""
+    random = np.random.default_rng(seed)
+    frequencies = np.clip(
+        random.uniform(0.1, 0.9, variants) + random.normal(0, [[0.4], [0.25], [0.15], [0.1]], (4, variants)), 0.02, 0.98
+    )
+    calls = random.binomial(2, frequencies[np.arange(samples) % 4]).astype(float)
+    calls[:, 3], calls[:, 4] = 0, 2
+    calls[random.random(calls.shape) < 0.03] = np.nan
+    return calls
+
+
+def sites(count=200):
+    numbers = np.arange(count)
+    ids = [f"rs{number}" for number in numbers]
+    return pd.DataFrame(
+        {"chr": 1 + numbers * 11 // count, "id": ids, "cm": 0, "bp": 100 + numbers, "a1": "A", "a2": "G"}
+    )
+
+
+def write(stem, calls, variants=None, ids=None):
+    """By the format's description, without the library that reads it."""
+    variants = sites(calls.shape[1]) if variants is None else variants
+    codes = np.select([calls.T == 2, calls.T == 1, calls.T == 0], [0, 2, 3], 1)
+    codes = np.pad(codes, [(0, 0), (0, -len(calls) % 4)]).reshape(len(codes), -1, 4)
+    bed = stem.with_name(f"{stem.name}.bed")
+    bed.write_bytes(b"\x6c\x1b\x01" + (codes @ [1, 4, 16, 64]).astype("u1").tobytes())
+    variants.to_csv(bed.with_suffix(".bim"), sep="\t", header=False, index=False)
+    ids = ids or [f"f{number} {number:03}" for number in range(len(calls))]
+    bed.with_suffix(".fam").write_text("".join(f"{each} 0 0 0 -9\n" for each in ids))
+    return bed
+
+
+def standardised(calls, like=None):
+    p = np.nanmean(calls if like is None else like, axis=0) / 2
+    spread = np.sqrt(2 * p * (1 - p))
+    return np.nan_to_num((calls - 2 * p) / np.where(spread > 0, spread, np.inf))
+
+
+def test_hapmap_gives_the_eigenvalues_of_plink2():
+    dataset = pipeline.fit(shared("genotypes/hapmap3.bed"), **BINOMIAL | {"n_components": 5}).dataset
+    printed = [float(f"{each:.6g}") for each in dataset.singular_values.values**2 / 14_079]
+    assert printed == [26.1606, 23.3938, 6.91573, 6.04983, 4.4025]
+    assert (dataset["sample"].values[0], dataset.variant.values[0]) == ("NA19916", "rs4970383")
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_every_solver(tmp_path, small_blocks, monkeypatch, solver):
+    monkeypatch.setattr(plink, "_SAMPLES_A_READ", 16)
+    calls = cohort()
+    model = pipeline.fit(write(tmp_path / "a", calls), solver=solver, **BINOMIAL)
+    assert_matches(model, reference(standardised(calls), 3))
+    assert model.dataset["sample"].values[7] == "007"
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_a_missing_call_is_a_gap_under_any_scale(tmp_path, converted):
+    calls = cohort()
+    path = write(tmp_path / "a", calls)
+    if converted:
+        pipeline.convert(path, path := tmp_path / "a.zarr")
+        assert_matches(pipeline.fit(path, **BINOMIAL), reference(standardised(calls), 3))
+    filled = np.where(np.isnan(calls), np.nanmean(calls, axis=0), calls)
+    assert_matches(pipeline.fit(path, missing="mean", n_components=3), reference(filled, 3))
+    with pytest.raises(InputError, match="missing"):
+        pipeline.fit(path)
+
+
+def test_chromosomes_are_joined_in_natural_order_on_a_cluster(tmp_path):
+    calls, variants = cohort(), sites()
+    for chromosome, part in variants.groupby("chr"):
+        write(tmp_path / f"chr{chromosome}", calls[:, part.index], part)
+    assert pipeline.plan(tmp_path / "chr*", **BINOMIAL).n_features == 200
+    model = pipeline.fit(tmp_path / "chr*.bed", workers=1, **BINOMIAL)
+    assert_matches(model, reference(standardised(calls), 3))
+    assert list(model.dataset.variant.values) == list(variants.id)
+    write(tmp_path / "merged", calls)
+    with pytest.raises(InputError, match=r"chr1\.bed and .*merged\.bed overlap: both hold the variant rs0"):
+        pipeline.plan(tmp_path)
+    write(tmp_path / "merged", calls[1:])
+    with pytest.raises(InputError, match=r"merged\.bed has other samples"):
+        pipeline.plan(tmp_path)
+
+
+def test_select_by_files_of_ids_and_chromosome(tmp_path):
+    calls = cohort()
+    (tmp_path / "keep.txt").write_text("#FID\tIID\n" + "".join(f"f{n}\t{n:03}\n" for n in range(0, 61, 2)))
+    select = {"sample": {"file": tmp_path / "keep.txt"}, "chromosome": {"start": 2, "stop": 10}}
+    write(tmp_path / "a", calls)
+    model = pipeline.fit(tmp_path / "a", select=select, **BINOMIAL)
+    assert_matches(model, reference(standardised(calls[::2, sites().chr.between(2, 10)]), 3))
+
+
+def test_ids_that_repeat_between_families(tmp_path):
+    path = write(tmp_path / "a", cohort(), ids=[f"f{number // 3} {number % 3}" for number in range(61)])
+    assert list(pipeline.fit(path, **BINOMIAL).dataset["sample"].values[2:4]) == ["f0_2", "f1_0"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "damage", "message"),
+    [
+        (".bed", lambda data: data[:-5], "cut short"),
+        (".bed", lambda data: b"chr1\t100\t200\n", "no variant-major PLINK"),
+        (".bim", lambda data: data.partition(b"\n")[2], "199 variants"),
+        (".bim", lambda data: b"CHR SNP CM BP A1 A2\n" + data, "no header"),
+        (".fam", None, r"a\.fam does not exist"),
+    ],
+)
+def test_damage_is_named(tmp_path, ending, damage, message):
+    file = write(tmp_path / "a", cohort()).with_suffix(ending)
+    file.write_bytes(damage(file.read_bytes())) if damage else file.unlink()
+    with pytest.raises(InputError, match=message):
+        pipeline.plan(tmp_path / "a.bed")
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """A stored model, its training calls, and the calls of 20 other people."""
+    folder, calls = tmp_path_factory.mktemp("fit"), cohort(81)
+    pipeline.fit(write(folder / "a", calls[:61]), output=folder / "pca.zarr", **BINOMIAL)
+    return pipeline.load(folder / "pca.zarr"), calls[:61], calls[61:]
+
+
+class TestTransform:
+    @staticmethod
+    def expected(fitted, present):
+        _, old, new = fitted
+        components = reference(standardised(old), 3).components
+        return np.linalg.lstsq(components[:, present].T, standardised(new, old)[:, present].T)[0].T
+
+    @pytest.mark.parametrize("stored", [False, True])
+    def test_shuffled_swapped_absent_and_foreign_variants(self, fitted, tmp_path, small_blocks, stored):
+        model, _, new = fitted
+        random, calls, variants = np.random.default_rng(1), new.copy(), sites()
+        swapped = random.random(200) < 0.4
+        calls[:, swapped] = 2 - calls[:, swapped]
+        variants.loc[swapped, ["a1", "a2"]] = ["G", "A"]
+        variants.loc[10:14, "a1"] = "T"
+        variants.loc[20:24, "id"] = [f"other{number}" for number in range(5)]
+        kept = random.permutation(200)[:150]
+        path = write(tmp_path / "b", calls[:, kept], variants.iloc[kept])
+        present = np.setdiff1d(kept, [*range(10, 15), *range(20, 25)])
+        with pytest.warns(PipelineWarning, match=f"has {len(present)} of the fit's 200 variants"):
+            scores = model.transform(path, **({"output": tmp_path / "scores.zarr"} if stored else {}))
+        np.testing.assert_allclose(scores, self.expected(fitted, present), atol=1e-4)
+
+    def test_no_ids_duplicates_and_unseen_alleles(self, fitted, tmp_path):
+        model, _, new = fitted
+        variants = sites().assign(chr=lambda table: "chr" + table.chr.astype(str))
+        variants.loc[:99, "id"] = "."
+        variants.loc[[3, 50, 150], "a1"] = "0"
+        order = [*range(200), 160, 170]
+        variants = variants.iloc[order].reset_index(drop=True)
+        variants.loc[201, "a1"] = "C"  # another allele at the site of rs170; rs160 is there twice
+        scores = model.transform(write(tmp_path / "b", new[:, order], variants))
+        np.testing.assert_allclose(scores, self.expected(fitted, np.arange(200) != 160), atol=1e-4)
+
+    def test_training_data_without_ids(self, tmp_path):
+        path = write(tmp_path / "a", cohort(), sites().assign(id=".", bp=0))
+        model = pipeline.fit(path, **BINOMIAL)
+        np.testing.assert_allclose(model.transform(path), model.dataset.scores, atol=1e-4)
+
+    def test_no_variant_in_common(self, fitted, tmp_path):
+        path = write(tmp_path / "b", fitted[2], sites().assign(id=lambda table: "x" + table.id))
+        with pytest.raises(InputError, match="none of the fit's 200 variants"):
+            fitted[0].transform(path)

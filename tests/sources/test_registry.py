@@ -1,0 +1,72 @@
+import sys
+
+import numpy as np
+import pytest
+
+import pipeline
+from pipeline.errors import InputError, PipelineError
+from pipeline.location import Location
+from pipeline.sources import open_source
+from pipeline.sources.base import Request
+from pipeline.sources.finding import files_of
+from tests.reference import sea
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**"])
+def test_a_folder_stands_for_its_data_in_natural_order(tmp_path, pattern):
+    data = ["_DSC0001.JPG", "a.parquet/part-2.parquet", "a.parquet/part-10.parquet", "b2/x.nc", "b10/x.nc"]
+    touch(tmp_path, *data, "README.md", ".hidden.nc", "a.parquet/_SUCCESS", "a.parquet/_temporary/0.parquet")
+    touch(tmp_path, "c.zarr/zarr.json", "c.zarr/v/zarr.json", "b2/.ipynb_checkpoints/x.nc")
+    found = files_of(Location.of(f"{tmp_path}{pattern}"))
+    assert [each.url.removeprefix(f"{tmp_path}/") for each in found] == [*data, "c.zarr"]
+
+
+def test_other_files_beside_the_data_are_named(tmp_path):
+    for number in range(3):
+        sea()[number * 5 : number * 5 + 5].to_netcdf(tmp_path / f"{number}.nc")
+    touch(tmp_path, "md5sums.txt", "3.nc.part")
+    plan = pipeline.plan(tmp_path)
+    assert plan.n_samples == 15
+    assert "3.nc.part, md5sums.txt" in plan.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "message"),
+    [
+        (["a.pgen", "a.pvar", "a.psam"], "a.pgen", r"plink2 --pfile \S+/a --max-alleles 2 --make-bed"),
+        (["my a.bgen"], "my a.bgen", r"plink2 --bgen '.*/my a\.bgen' ref-first"),
+        (["a.vcf.gz", "a.vcf.gz.tbi"], "", r"plink2 --vcf \S+/a\.vcf\.gz "),
+        (["a.grib2"], "*", "cdo -f nc4"),
+        (["a"], "a", "Cannot tell the format"),
+        (["a.xyz"], "a.xyz", r"does not end in \.zarr"),
+        (["a.nc", "a.png"], "", "mixes formats"),
+        (["README"], "", "holds no data"),
+        (["sst.nc"], "stt.nc", r"Did you mean 'sst\.nc'"),
+        (["sst.nc"], "*.zarr", "No file matches"),
+    ],
+)
+def test_what_cannot_be_opened(tmp_path, names, given, message):
+    touch(tmp_path, *names)
+    with pytest.raises(InputError, match=message):
+        pipeline.plan(tmp_path / given)
+
+
+def test_a_name_with_brackets_is_no_glob(tmp_path):
+    sea().to_netcdf(tmp_path / "sst[1].nc")
+    np.testing.assert_array_equal(open_source(tmp_path / "sst[1].nc", Request()).fields["sst"].read(), sea())
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("a.bed", "bed_reader", "genotypes"), ("a.png", "PIL.Image", "images")]
+)
+def test_a_missing_library_gives_the_install_command(tmp_path, monkeypatch, name, module, extra):
+    touch(tmp_path, name)
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(PipelineError, match=rf"pip install '\.\[{extra}\]'"):
+        pipeline.plan(tmp_path / name)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+import zarr
+
+import pipeline
+from pipeline.errors import InputError
+from pipeline.sources import open_source
+from pipeline.sources.base import Request
+from tests.reference import assert_matches, reference
+from tests.sources.test_plink import BINOMIAL, cohort, sites, standardised, write
+
+
+def vcz(path, calls, first=0, zarr_format=2):
+    """`calls` is variants × samples × ploidy. The reference allele is G."""
+    count, samples = calls.shape[:2]
+    variants = sites().iloc[first : first + count]
+    arrays = {
+        "call_genotype": (calls.astype("i1"), ["variants", "samples", "ploidy"]),
+        "call_genotype_mask": (calls < 0, ["variants", "samples", "ploidy"]),
+        "variant_allele": (np.array([["G", "A", ""]] * count, "T"), ["variants", "alleles"]),
+        "variant_id": (np.array(list(variants.id), "T"), ["variants"]),
+        "variant_contig": (variants.chr.to_numpy("i1") - 1, ["variants"]),
+        "variant_position": (variants.bp.to_numpy("i4"), ["variants"]),
+        "contig_id": (np.array([f"chr{number}" for number in range(1, 12)], "T"), ["contigs"]),
+        "sample_id": (np.array([f"S{number}" for number in range(samples)], "T"), ["samples"]),
+    }
+    group = zarr.open_group(path, mode="w", zarr_format=zarr_format, attributes={"vcf_zarr_version": "0.4"})
+    for name, (values, dims) in arrays.items():
+        names = {"attributes": {"_ARRAY_DIMENSIONS": dims}} if zarr_format == 2 else {"dimension_names": dims}
+        group.create_array(name, data=values, chunks=(64, 25, 2)[: values.ndim], **names)
+    return path
+
+
+def alleles(counts):
+    return np.where(np.isnan(counts.T)[..., None], -1, np.stack([counts.T == 2, counts.T >= 1], axis=-1))
+
+
+@pytest.mark.parametrize(("zarr_format", "settings"), [(2, {"workers": 1}), (3, {"solver": "covariance"})])
+def test_stores_are_joined_along_the_variants(tmp_path, zarr_format, settings):
+    counts = cohort()
+    for first in (0, 100):
+        vcz(tmp_path / f"part{first}.vcz", alleles(counts[:, first : first + 100]), first, zarr_format)
+    model = pipeline.fit(tmp_path / "*.vcz", **BINOMIAL, **settings)
+    assert_matches(model, reference(standardised(counts), 3))
+    assert (model.dataset["sample"].values[1], model.dataset.chromosome.values[-1]) == ("S1", "chr11")
+
+
+def test_a_plink_fit_projects_vcf_zarr_that_counts_the_other_allele(tmp_path):
+    counts = cohort()
+    model = pipeline.fit(write(tmp_path / "a", 2 - counts, sites().assign(a1="G", a2="A")), **BINOMIAL)
+    scores = model.transform(vcz(tmp_path / "b.vcz", alleles(counts)))
+    np.testing.assert_allclose(scores, model.dataset.scores, atol=1e-4)
+
+
+def test_half_calls_haploids_and_further_alleles(tmp_path):
+    calls = np.array([[[0, 0], [0, 1], [1, 2], [-1, 1], [0, -1], [1, -2], [0, -2], [-1, -2]]])
+    field = open_source(vcz(tmp_path / "a.vcz", calls), Request()).fields["genotype"]
+    np.testing.assert_array_equal(field.read()[:, 0], [0, 1, 2, np.nan, np.nan, 2, 0, np.nan])
+
+
+def test_polyploids_are_refused(tmp_path):
+    with pytest.raises(InputError, match="haploid and diploid"):
+        pipeline.plan(vcz(tmp_path / "a.vcz", np.zeros((3, 4, 4))))

@@ -1,0 +1,175 @@
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numcodecs
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
+
+import pipeline
+from pipeline.errors import InputError, SettingsError
+from pipeline.sources import open_source
+from pipeline.sources.base import Request
+from pipeline.sources.packing import Packing
+from tests.reference import assert_matches, low_rank, reference, sea, shared, store
+
+COUNTS = np.random.default_rng(0).poisson(0.7, (40, 6)).astype("i2") * (np.arange(40) >= 10).astype("i2")[:, None]
+
+
+def values(path, name="data"):
+    return open_source(path, Request()).fields[name].read()
+
+
+def zipped(path, with_folder):
+    where = (path.parent, path.name) if with_folder else (path,)
+    return shutil.make_archive(str(path), "zip", *where)
+
+
+def test_the_store_from_netcdf_c():
+    dataset = pipeline.fit(shared("zarr/sst_nczarr.zarr"), weights="coslat", n_components=3).dataset
+    np.testing.assert_allclose(dataset.explained_variance_ratio, [0.48986294, 0.12918750, 0.07131099], atol=1e-8)
+
+
+@pytest.mark.parametrize(("zarr_format", "with_folder"), [(2, False), (3, True)])
+def test_a_zipped_store(tmp_path, zarr_format, with_folder):
+    data = sea()
+    archive = zipped(store(data, tmp_path / "a.zarr", {"time": 7}, zarr_format=zarr_format), with_folder)
+    assert_matches(pipeline.fit(archive, n_components=3, workers=1 if with_folder else None), reference(data, 3))
+    field = pickle.loads(pickle.dumps(open_source(archive, Request()).fields["sst"]))
+    with ThreadPoolExecutor(4) as pool:
+        for block in pool.map(lambda _: field.read(), range(8)):
+            np.testing.assert_array_equal(block, data)
+
+
+def test_a_damaged_zip(tmp_path):
+    store(low_rank(400, 20), tmp_path / "a.zarr", (200, 20))
+    zipped(tmp_path / "a.zarr", False)
+    archive = tmp_path / "a.zarr.zip"
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[:10_000] + bytes(100) + whole[10_100:])
+    with pytest.raises(InputError, match=r"chunk .*a\.zarr\.zip/c/\d/0 is damaged"):
+        pipeline.fit(archive)
+    archive.write_bytes(whole[:-500])
+    with pytest.raises(InputError, match="Cannot open"):
+        pipeline.fit(archive)
+
+
+@pytest.mark.parametrize(("zarr_format", "in_zip"), [(2, False), (3, False), (2, True), (3, True)])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_group_inside_a_store(tmp_path, zarr_format, in_zip):
+    data = sea()
+    data.to_zarr(tmp_path / "a.zarr", group="ocean/monthly", zarr_format=zarr_format)
+    root = zipped(tmp_path / "a.zarr", True) if in_zip else tmp_path / "a.zarr"
+    assert_matches(pipeline.fit(f"{root}/ocean/monthly", n_components=3), reference(data, 3))
+    with pytest.raises(InputError, match="but the groups ocean"):
+        pipeline.plan(root)
+    with pytest.raises(InputError, match="oceans"):
+        pipeline.plan(f"{root}/oceans")
+
+
+def test_stores_are_joined_in_the_order_of_their_dates(tmp_path, small_blocks):
+    data = sea()
+    store(data[25:], tmp_path / "a.zarr", {"time": 10})
+    store(data[:25], tmp_path / "b.zarr", {"time": 7, "lat": 3}, zarr_format=2)
+    model = pipeline.fit(tmp_path / "*.zarr", n_components=3)
+    assert_matches(model, reference(data, 3))
+    np.testing.assert_allclose(model.transform(tmp_path), model.dataset.scores, atol=1e-8)
+
+
+def test_zeros_stay_zeros_in_format_2(tmp_path):
+    store(COUNTS, tmp_path / "bare.zarr", (10, 6), zarr_format=2, fill_value=0)
+    np.testing.assert_array_equal(values(tmp_path / "bare.zarr"), COUNTS)
+    labelled = xr.DataArray(COUNTS, {"x": np.arange(6)}, ("time", "x"), name="n")
+    encoding = {"n": {"_FillValue": 0}, "x": {"_FillValue": 0}}
+    store(labelled, tmp_path / "a.zarr", {"time": 10}, zarr_format=2, encoding=encoding)
+    model = pipeline.fit(tmp_path / "a.zarr", n_components=3)
+    assert_matches(model, reference(COUNTS, 3))
+    np.testing.assert_array_equal(model.dataset.x, np.arange(6))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("fill", [0, -32767])
+def test_packed_integers(tmp_path, zarr_format, fill):
+    data = sea(land=bool(fill))
+    encoding = {"sst": {"dtype": "int16", "scale_factor": 0.001, "add_offset": 250.0, "_FillValue": fill}}
+    path = store(data.clip(max=282), tmp_path / "a.zarr", {"time": 7}, zarr_format=zarr_format, encoding=encoding)
+    np.testing.assert_allclose(values(path, "sst"), data.clip(max=282), atol=0.00051)
+
+
+@pytest.mark.parametrize(
+    ("stored", "attrs", "expected"),
+    [
+        (np.array([-1, -2, 3], "i1"), {"_Unsigned": "true", "_FillValue": -1}, [np.nan, 254, 3]),
+        (np.array([-1, -2, 3], "i1"), {"_Unsigned": "true", "missing_value": 254}, [255, np.nan, 3]),
+        (np.array([255, 254, 3], "u1"), {"_Unsigned": "false", "_FillValue": 255}, [np.nan, -2, 3]),
+        (np.array([1e20, -9, 3], ">f4"), {"missing_value": [1e20, -9]}, [np.nan, np.nan, 3]),
+        (np.array([-999, 2], "i2"), {"missing_value": "-999", "scale_factor": 0.5}, [np.nan, 1]),
+    ],
+)
+def test_packing_as_writers_state_it(stored, attrs, expected):
+    np.testing.assert_array_equal(Packing(stored.dtype, attrs).unpack(stored), expected)
+
+
+def test_absent_chunks_hold_the_fill_value(tmp_path):
+    data = low_rank(30, 5)
+    for name, fill in (("nan.zarr", np.nan), ("number.zarr", -9999)):
+        zarr.create_array(tmp_path / name, shape=(40, 5), chunks=(10, 5), dtype="f8", fill_value=fill)[:30] = data
+    assert pipeline.fit(tmp_path / "nan.zarr").dataset.attrs["n_samples"] == 30
+    assert "fill value -9999.0, which is read as a number" in pipeline.plan(tmp_path / "number.zarr").notes[0]
+    zarr.open_array(tmp_path / "number.zarr").attrs["missing_value"] = -9999
+    np.testing.assert_array_equal(values(tmp_path / "number.zarr"), values(tmp_path / "nan.zarr"))
+
+
+ENCODINGS = {
+    "none": {"compressors": None},
+    "zstd": {"compressors": ZstdCodec()},
+    "blosc": {"compressors": BloscCodec()},
+    "gzip": {"compressors": GzipCodec()},
+    "checksum": {"compressors": [ZstdCodec(), Crc32cCodec()]},
+    "blosc and checksum": {"compressors": [BloscCodec(), Crc32cCodec()]},
+    "sharded": {"shards": (200, 20)},
+    "sharded, index first": {"shards": {"shape": (200, 20), "index_location": "start"}},
+    "sharded blosc, index first": {
+        "shards": {"shape": (200, 20), "index_location": "start"},
+        "compressors": BloscCodec(),
+    },
+    "zlib": {"zarr_format": 2, "compressors": numcodecs.Zlib()},
+    "lz4": {"zarr_format": 2, "compressors": numcodecs.LZ4()},
+    "filtered zlib": {"zarr_format": 2, "compressors": numcodecs.Zlib(), "filters": [numcodecs.Shuffle(8)]},
+    "filtered blosc": {"zarr_format": 2, "compressors": numcodecs.Blosc(), "filters": [numcodecs.Shuffle(8)]},
+}
+
+
+@pytest.mark.parametrize("left", [0, 0.9])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_truncated_chunk_is_named(tmp_path, encoding, left):
+    options = ENCODINGS[encoding]
+    path = store(low_rank(400, 20), tmp_path / "a.zarr", (100, 20), **options)
+    key = "1.0" if "zarr_format" in options else "c/1/0"
+    whole = (path / key).read_bytes()
+    (path / key).write_bytes(whole[: int(left * len(whole))])
+    with pytest.raises(InputError, match=rf"a\.zarr/{key} is damaged"):
+        pipeline.fit(path, output=tmp_path / "out.zarr")
+    assert not (tmp_path / "out.zarr").exists()
+
+
+def test_a_converted_table_is_still_a_table(tmp_path):
+    table = pd.DataFrame(low_rank(30, 5), columns=list("abcde")).assign(**{"the name": [f"n{i}" for i in range(30)]})
+    pipeline.convert(table, tmp_path / "a.zarr")
+    model = pipeline.fit(tmp_path / "a.zarr", variables=["d", "a", "b"], n_components=2)
+    assert_matches(model, reference(table[["d", "a", "b"]], 2))
+    assert list(model.dataset["the name"].values) == list(table["the name"])
+    for new in (tmp_path / "a.zarr", table):
+        np.testing.assert_allclose(model.transform(new), model.dataset.scores, atol=1e-8)
+    with pytest.raises(SettingsError, match="no feature 'z'"):
+        pipeline.plan(tmp_path / "a.zarr", variables=["a", "z"])
+
+
+def test_a_converted_store_keeps_its_sample_dimensions(tmp_path):
+    data = sea(land=False)
+    pipeline.convert(data, tmp_path / "a.zarr", sample_dims=["lat", "lon"])
+    assert pipeline.plan(tmp_path / "a.zarr").n_features == 60
