@@ -14,6 +14,7 @@ from pipeline.location import Location
 @click.argument("result")
 @click.argument("output", metavar="OUT.html")
 @click.option("--color", metavar="LABEL", help="Colour the samples by this label. Default: one that groups them.")
+@click.option("--labels", metavar="TABLE", help="A CSV or TSV with the samples' IDs and the column for --color.")
 @click.option("--modes", type=click.IntRange(0), default=10, metavar="COUNT", help="Modes to picture. Default: 10.")
 @click.option("--input", "data", metavar="PATH", help="Data whose first sample is shown beside its reconstruction.")
 @click.option("--no-input", is_flag=True, help="Show no sample of the fit's input, even if it is at hand.")
@@ -23,6 +24,7 @@ def report(
     result: str,
     output: str,
     color: str | None,
+    labels: str | None,
     modes: int,
     data: str | None,
     no_input: bool,
@@ -32,10 +34,19 @@ def report(
     """Write one self-contained web page about RESULT: its plots, accuracy, extremes and settings."""
     if data and no_input:
         raise click.UsageError("Give --input or --no-input, not both.")
+    if labels and not color:
+        raise click.UsageError("--labels needs --color, to name its column.")
     from pipeline.report import write_report
 
     values = given(options)
-    model, page = load(result, values), Location.of(output, values.get("storage_options"))
-    original = data or not no_input
-    write_report(model._result, page, color=color, pictured_modes=modes, original=original, overwrite=overwrite)
+    page = Location.of(output, values.get("storage_options"))
+    write_report(
+        load(result, values)._result,
+        page,
+        color=color,
+        labels=Location.of(labels, values.get("storage_options")) if labels else None,
+        pictured_modes=modes,
+        original=data or not no_input,
+        overwrite=overwrite,
+    )
     say(f"Wrote {page}")

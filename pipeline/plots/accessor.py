@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from pipeline.plots.colouring import Colouring
+    from pipeline.plots.curves import Curves
+
+_TRACED_TOGETHER = 10
 
 
 class Plots:
@@ -26,6 +29,7 @@ class Plots:
     def __init__(self, result: Result) -> None:
         self._result = result
         self._named_colourings: dict[str, Colouring] = {}
+        self._traces: dict[tuple[str, int], Curves] = {}
 
     def scree(
         self, *, effective_samples: float | str | None = None, log: bool = False, ax: "Axes | None" = None
@@ -74,9 +78,15 @@ class Plots:
         from pipeline.plots import curves, rulers, style
 
         rows, ruler = self._rows(modes), rulers.along_samples(self._scores, along)
-        traced, ax = curves.trace(self._scores, ruler, rows), ax or _new_axes()
-        for number, row in enumerate(rows):
-            traced.draw(ax, number, style.BLUE if len(rows) == 1 else None, style.mode_title(self._result, row))
+        ax = ax or _new_axes()
+        for row in rows:
+            # A chunk holds all the modes, so a read for one traces its neighbours too.
+            first = row - row % _TRACED_TOGETHER
+            if (ruler.name, first) not in self._traces:
+                together = range(first, min(first + _TRACED_TOGETHER, self._scores.rows))
+                self._traces[ruler.name, first] = curves.trace(self._scores, ruler, together)
+            colour = style.BLUE if len(rows) == 1 else None
+            self._traces[ruler.name, first].draw(ax, row - first, colour, style.mode_title(self._result, row))
         ruler.dress(ax.xaxis)
         style.zero_line(ax)
         ax.set_ylabel(style.with_units("Score", self._scores.field.attrs))

@@ -1,6 +1,7 @@
 """Arrows for the features that weigh most in the plane of two modes."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,6 +9,12 @@ from matplotlib.axes import Axes
 from pipeline.grid import Array
 from pipeline.plots.cells import Cells, Ranking
 from pipeline.plots.style import RED, literal
+
+_LETTERING: dict[str, Any] = {
+    "color": RED,
+    "fontsize": "small",
+    "bbox": {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5},
+}
 
 
 def draw_arrows(ax: Axes, scores: Cells, loadings: Mapping[str, Cells], rows: Sequence[int], most: int) -> None:
@@ -26,14 +33,13 @@ def draw_arrows(ax: Axes, scores: Cells, loadings: Mapping[str, Cells], rows: Se
     for name, loading in arrows:
         tip = loading * factor
         ax.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "->", "color": RED, "shrinkA": 0, "shrinkB": 0})
-        place = tip * 1.03
-        while any((np.abs(place - other) < (0.35 * reach, 0.06 * reach)).all() for other in taken):
+        place = tip * 1.04
+        while any((np.abs(place - other) < (0.04 * len(name) * reach, 0.08 * reach)).all() for other in taken):
             place = place + np.array([0, np.copysign(0.02 * reach, tip[1])])
         taken.append(place)
-        ax.text(
-            *place, literal(name, 30), color=RED, fontsize="small", ha="left" if tip[0] > 0 else "right", va="center"
-        )
-        ax.update_datalim([place * (1.3, 1.05)])
+        side = "bottom" if tip[1] > 0 else "top"
+        ax.text(place[0], place[1], literal(name, 30), ha="center", va=side, in_layout=False, **_LETTERING)
+        ax.update_datalim([place * (1.25, 1.1)])
     ax.set_aspect("equal", adjustable="datalim")
     ax.autoscale()
     scales = (lambda score: score / factor, lambda loading: loading * factor)

@@ -22,6 +22,9 @@ BLOCK_CELLS = 250_000  # samples or features
 _BLOCK_VALUES = 4_000_000
 MOST_RANKED = 30
 _HISTOGRAM_BINS = 80
+_POSITION = " (position)"
+_MOST_OTHER_LABELS = 3
+_LEADING_LABELS = ("chromosome", "position")
 
 
 class Ranking(NamedTuple):
@@ -162,29 +165,39 @@ class Cells:
                 counts[row] += np.bincount(bins, minlength=_HISTOGRAM_BINS)
         return counts
 
-    def describe(self, positions: Array, most: int = 4) -> dict[str, list[str]]:
-        """The labels of a few cells as columns of text: those that identify them, then others up to `most`."""
-        places = np.unravel_index(positions, self.shape) if self.dims else ()
-        by_dim = dict(zip(self.dims, places, strict=True))
-        varying = {name: each for name, each in self.labels.items() if each.ndim}
-        bare = [dim for dim in self.dims if not any(dim in each.dims for each in varying.values())]
-        names = sorted(varying, key=lambda name: (name not in self.dims, varying[name].dtype.kind not in "OUSTM"))
-        columns = {f"{dim} (position)": list(map(str, by_dim[dim])) for dim in bare}
-        for name in names[: max(most, len(self.dims))]:
-            index = {dim: xr.Variable("cell", by_dim[str(dim)]) for dim in varying[name].dims}
+    def describe(self, positions: Array) -> dict[str, list[str]]:
+        """A few cells as columns of text: where they are along each dimension, then some of their other labels."""
+        places = dict(zip(self.dims, np.unravel_index(positions, self.shape) if self.dims else (), strict=True))
+
+        def column(label: xr.Variable) -> list[str]:
+            index = {dim: xr.Variable("cell", places[str(dim)]) for dim in label.dims}
             with storage_errors():
-                columns[name] = texts(varying[name].isel(index).to_numpy()) if len(positions) else []
-        return columns
+                return texts(label.isel(index).to_numpy()) if len(positions) else []
+
+        own = [dim for dim in self.dims if dim in self.along(dim)]
+        others = [name for name, each in self.labels.items() if each.ndim and name not in own]
+        others.sort(key=lambda name: (name not in _LEADING_LABELS, self.labels[name].dtype.kind not in "OUSTM", name))
+        return {
+            **{dim + _POSITION: list(map(str, places[dim])) for dim in self.dims if dim not in own},
+            **{name: column(self.labels[name]) for name in [*own, *others[:_MOST_OTHER_LABELS]]},
+        }
 
     def names(self, positions: Array) -> list[str]:
-        """One short text for each of a few cells."""
-        columns = list(self.describe(positions, most=0).items())
-        if len(columns) == 1:
-            return columns[0][1]
-        return [
-            ", ".join(f"{name.removesuffix(' (position)')} {column[i]}" for name, column in columns)
-            for i in range(len(positions))
-        ]
+        """One short text for each of a few cells, from the fewest labels that tell them apart."""
+        columns = self.describe(positions)
+        labels = {name: each for name, each in columns.items() if not name.endswith(_POSITION)}
+        worded = [name for name in labels if not is_quantity(self.labels[name])]
+        if len(self.dims) == 1:
+            for name in (each for each in (self.dims[0], *worded) if each in labels):
+                if name == self.dims[0] or len(set(labels[name])) == len(positions):
+                    return labels[name]
+        if set(self.dims) <= set(labels):
+            labels = {dim: labels[dim] for dim in self.dims}
+        rows = [", ".join(f"{name} {each[i]}" for name, each in labels.items()) for i in range(len(positions))]
+        if labels and len(set(rows)) == len(rows):
+            return rows
+        places = [columns.get(dim + _POSITION) or columns.get(dim, []) for dim in self.dims]
+        return [", ".join(each[i] for each in places) for i in range(len(positions))]
 
 
 def bin_of(values: Array, span: tuple[float, float], count: int) -> Array:

@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 
 from pipeline.errors import SettingsError, listing
 from pipeline.grid import Array, Box, Grid
+from pipeline.location import storage_errors
 from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity, texts
 from pipeline.plots.rulers import Ruler
 from pipeline.plots.style import GAP, SEQUENTIAL, colour_bar, literal
@@ -22,22 +23,13 @@ from pipeline.selection import labels_for
 from pipeline.sources.base import Source
 
 MOST_CATEGORIES = 40
-_MOST_CODES = 12  # whole numbers with more values than this are a quantity
+MOST_CODES = 12  # whole numbers with more values than this are a quantity
 _MOST_COUNTED = 10_000
+_MOST_HELD = 100_000_000
 _MARKERS = "o^sD"
-# Matplotlib's ten, with black for its grey, which here means "other".
-_PALETTE = [
-    "#1f77b4",
-    "#ff7f0e",
-    "#2ca02c",
-    "#d62728",
-    "#9467bd",
-    "#8c564b",
-    "#e377c2",
-    "#222222",
-    "#bcbd22",
-    "#17becf",
-]
+# No grey, which means "other".
+_PALETTE = [f"tab:{name}" for name in ("blue", "orange", "green", "red", "purple", "brown", "pink", "olive", "cyan")]
+_PALETTE += ["#222222", "#ffd92f", "#1a237e"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,8 @@ class Categories:
 
     name: str
     label: xr.Variable
-    values: pd.Index
+    values: pd.Index  # as `label` holds them
+    shown: list[Any]
     has_others: bool
 
     def at(self, cells: Cells, box: Box) -> Array:
@@ -55,7 +48,7 @@ class Categories:
         return np.asarray(np.where(known < 0, len(self.values), known)[codes])
 
     def palette(self, markers: bool) -> Array:
-        """Ten colours go round with a new marker. Without markers, each category needs a colour of its own."""
+        """The colours go round with a new marker. Without markers, each category needs a colour of its own."""
         count = len(self.values)
         if markers or count <= len(_PALETTE):
             colours = [to_rgb(_PALETTE[code % len(_PALETTE)]) for code in range(count)]
@@ -67,7 +60,7 @@ class Categories:
         return _MARKERS[code // len(_PALETTE) % len(_MARKERS)] if code < len(self.values) else "o"
 
     def explain(self, ax: Axes, markers: bool) -> None:
-        names = [literal(each, 24) for each in texts(self.values.to_numpy())] + ["(other)"] * self.has_others
+        names = [literal(each, 24) for each in texts(np.array(self.shown, object))] + ["(other)"] * self.has_others
         handles = [
             Line2D([], [], color=colour, marker=self.marker(code) if markers else "s", linestyle="", markersize=5)
             for code, colour in enumerate(self.palette(markers)[: len(names)].tolist())
@@ -110,10 +103,14 @@ Colouring = Categories | Scale
 def colouring_of(cells: Cells, color: Any) -> Colouring:
     name, label = _label(cells, color)
     if not is_quantity(label) or label.dtype.kind in "iu":
-        counts = _counts(label, _MOST_CODES if is_quantity(label) else None)
+        counts, codes = _census(label, MOST_CODES if is_quantity(label) else None)
         if counts is not None:
             common = sorted((value for value, _ in counts.most_common(MOST_CATEGORIES)), key=_naturally)
-            return Categories(name, label, pd.Index(common), sum(counts[each] for each in common) < label.size)
+            has_others = sum(counts[each] for each in common) < label.size
+            if codes is None:
+                return Categories(name, label, pd.Index(common), common, has_others)
+            numbers = [list(counts).index(each) for each in common]
+            return Categories(name, xr.Variable(label.dims, codes), pd.Index(numbers), common, has_others)
     ruler = Ruler(name, label)
     return Scale(ruler, ScalarMappable(Normalize(*ruler.span(cells)), SEQUENTIAL))
 
@@ -130,20 +127,29 @@ def natural_color(cells: Cells) -> str | None:
     return max(candidates)[1] if candidates else next(dated, None)
 
 
-def _counts(label: xr.Variable, most: int | None) -> Counter[Any] | None:
-    """None once there are more than `most` values. Rare values are forgotten, as identifiers would fill memory."""
+def _census(label: xr.Variable, most: int | None) -> tuple[Counter[Any] | None, Array | None]:
+    """How often each value occurs; None once there are more than `most`. Rare identifiers are forgotten.
+
+    Decoding text is slow, so where a byte a sample suffices, each one's place among the counts comes too.
+    """
     counts: Counter[Any] = Counter()
+    held = np.empty(label.shape, np.int8) if label.size <= _MOST_HELD else None
     grid = Grid.of_cells(label.shape, BLOCK_CELLS)
-    for number in range(grid.count):
-        codes, seen = pd.factorize(label[grid.box(number)].to_numpy().ravel())
+    for box in map(grid.box, range(grid.count)):
+        with storage_errors():
+            values = label[box].to_numpy()
+        codes, seen = pd.factorize(values.ravel())
         tally = np.bincount(codes[codes >= 0], minlength=len(seen))
         commonest = np.argsort(-tally, kind="stable")[:_MOST_COUNTED]
         counts.update(dict(zip(seen[commonest].tolist(), tally[commonest].tolist(), strict=True)))
         counts.pop("", None)  # how a store holds a gap in text
         if most and len(counts) > most:
-            return None
-        counts = Counter(dict(counts.most_common(_MOST_COUNTED)))
-    return counts
+            return None, None
+        if len(counts) > np.iinfo(np.int8).max:
+            counts, held = Counter(dict(counts.most_common(_MOST_COUNTED))), None
+        if held is not None:
+            held[box] = np.append(pd.Index(list(counts)).get_indexer(seen), -1)[codes].reshape(values.shape)
+    return counts, held
 
 
 def _naturally(value: Any) -> tuple[str, float, str]:
@@ -157,7 +163,8 @@ def _naturally(value: Any) -> tuple[str, float, str]:
 
 def _label(cells: Cells, color: Any) -> tuple[str, xr.Variable]:
     if isinstance(color, str):
-        return color, labels_for(Source("the samples", {}, cells.labels), color, "color")
+        varying = {name: each for name, each in cells.labels.items() if each.ndim}
+        return color, varying[color] if color in varying else labels_for(Source("", {}, varying), color, "color")
     name = str(getattr(color, "name", None) or "")
     if (
         isinstance(color, pd.Series)

@@ -54,7 +54,7 @@ def pair_of(
         labels = {"variable": xr.Variable("variable", list(result.variables))}
         cells, quantity = Cells(field_of("", xr.Variable((MODE, "variable"), values)), labels), "Value"
     else:
-        variable = variable or next(iter(result.variables))
+        variable = variable or max(result.variables, key=lambda each: len(result.feature_dims(each)))
         dims = result.feature_dims(variable)
         both = xr.Variable((MODE, *dims), _rows(result, projection, rebuilt, variable))
         cells = Cells(field_of(variable, both), result.labels(dims))
@@ -79,9 +79,11 @@ def _one_sample(result: Result, settings: Settings, sample: int | Mapping[str, A
     projection = prepare(source.isel({dim: slice(i, i + 1) for dim, i in place.items()}), result, settings)
     names = []
     for dim, position in place.items():
-        labels = projection.data.labels([dim])
-        label = labels.get(dim, next((each for each in labels.values() if each.ndim), None))
-        names.append(f"{dim} {position}" if label is None else texts(label.to_numpy())[0])
+        labels = {name: each for name, each in projection.data.labels([dim]).items() if each.ndim}
+        if dim in labels:
+            names += texts(labels[dim].to_numpy())
+        else:
+            names += [f"{name} {texts(each.to_numpy())[0]}" for name, each in labels.items()] or [f"{dim} {position}"]
     return projection, ", ".join(names)
 
 

@@ -31,9 +31,8 @@ class Curves(NamedTuple):
         ax.margins(x=0.01)
 
 
-def trace(cells: Cells, ruler: Ruler, rows: Sequence[int] | None = None) -> Curves:
+def trace(cells: Cells, ruler: Ruler, rows: Sequence[int]) -> Curves:
     """Cells that share a place, such as an ensemble's members, share a band too."""
-    rows = range(cells.rows) if rows is None else rows
     if cells.size <= LONGEST_LINE:
         places = ruler.at(cells, whole(cells.shape))
         places = eastward(places, western_edge(places)) if ruler.is_longitude else places

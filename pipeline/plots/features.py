@@ -62,7 +62,7 @@ def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
     form = form_of(cells, kind)
     if form == "plane":
         colours = draw_plane(ax, cells, row, kind == "images", cmap=DIVERGING)
-        drawn = np.ma.masked_invalid(colours.get_array()).compressed()
+        drawn = np.ma.masked_invalid(np.ma.asarray(colours.get_array())).compressed()
         limit = float(np.abs(drawn).max(initial=0)) or 1
         colours.set_clim(-limit, limit)
         colour_bar(ax, colours, "Loading")
@@ -86,7 +86,12 @@ def draw_bars(ax: Axes, names: Sequence[str], values: Array) -> None:
 
 def draw_curve(ax: Axes, cells: Cells, row: int, form: Form) -> None:
     ruler = Ruler(cells.dims[0]) if form == "genome" else Ruler.of(cells, cells.dims[0])
-    trace(cells, ruler, [row]).draw(ax, 0, BLUE)
+    curves = trace(cells, ruler, [row])
+    if form == "genome" and curves.band:  # the counted allele is arbitrary, so a mean over variants says nothing
+        ax.fill_between(curves.places, *(each[0] for each in curves.band), color=BLUE, linewidth=0, rasterized=True)
+        ax.margins(x=0.01)
+    else:
+        curves.draw(ax, 0, BLUE)
     ruler.dress(ax.xaxis)
     if form == "genome":
         _mark_chromosomes(ax, cells)
@@ -109,6 +114,10 @@ def _mark_chromosomes(ax: Axes, cells: Cells) -> None:
     edges = np.array([*starts, cells.size]) - 0.5
     for start, stop in zip(edges[1::2], edges[2::2], strict=False):
         ax.axvspan(start, stop, color="black", alpha=0.06, linewidth=0, zorder=0)
-    ax.set_xticks((edges[:-1] + edges[1:]) / 2, [literal(each, 8) for each in names], fontsize=6)
+    ticks: dict[float, str] = {}
+    for middle, name in zip((edges[:-1] + edges[1:]) / 2, names, strict=True):
+        if not ticks or middle - max(ticks) > 0.012 * (len(name) + 1) * cells.size:  # else the names would touch
+            ticks[middle] = literal(name, 8)
+    ax.set_xticks(list(ticks), list(ticks.values()), fontsize="small")
     ax.tick_params(axis="x", length=0)
     ax.set_xlabel("Chromosome")

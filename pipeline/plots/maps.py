@@ -104,9 +104,11 @@ def _section(ax: Axes, cells: Cells, row: int, is_image: bool, colours: dict[str
         ax.set(xticks=[], yticks=[])
         ax.set_box_aspect(float(np.clip(height / width, 0.2, 3)))
         return ax.imshow(values, extent=(-0.5, width - 0.5, height - 0.5, -0.5), aspect="auto", **colours)
-    vertical, horizontal = (Ruler.of(cells, dim) for dim in cells.dims)
-    drawn = _rectangles(ax, cells, row, cells.dims, (vertical, horizontal), colours)
-    for dim, ruler, axis in zip(cells.dims, (vertical, horizontal), (ax.yaxis, ax.xaxis), strict=True):
+    # Height or time goes up the page, and latitude or longitude across.
+    dims = tuple(sorted(cells.dims, key=lambda dim: Ruler.of(cells, dim).is_degrees))
+    vertical, horizontal = (Ruler.of(cells, dim) for dim in dims)
+    drawn = _rectangles(ax, cells, row, dims, (vertical, horizontal), colours)
+    for dim, ruler, axis in zip(dims, (vertical, horizontal), (ax.yaxis, ax.xaxis), strict=True):
         ruler.dress(axis)
         label = next(iter(cells.along(dim).values()), None)
         if ruler.label is None and label is not None and label.size <= _MOST_TICKS:
@@ -118,14 +120,12 @@ def _section(ax: Axes, cells: Cells, row: int, is_image: bool, colours: dict[str
     return drawn
 
 
-def _thinned(cells: Cells, ruler: Ruler, index: list[Array] | list[slice]) -> Array:
+def _thinned(cells: Cells, ruler: Ruler, index: list[Array]) -> Array:
+    """The label at these positions along each dimension."""
     assert ruler.label is not None
-    part = ruler.label.isel(dict(zip(cells.dims, index, strict=True)), missing_dims="ignore").compute()
-    sizes = {
-        dim: part.sizes.get(dim, len(np.arange(size)[each]))
-        for dim, size, each in zip(cells.dims, cells.shape, index, strict=True)
-    }
-    return np.asarray(part.set_dims(sizes).to_numpy(), float)
+    by_dim = dict(zip(cells.dims, index, strict=True))
+    part = ruler.label.isel(by_dim, missing_dims="ignore").compute()
+    return np.asarray(part.set_dims({dim: len(each) for dim, each in by_dim.items()}).to_numpy(), float)
 
 
 def _curvilinear(
@@ -157,13 +157,13 @@ def _points(ax: Axes, cells: Cells, row: int, rulers: tuple[Ruler, Ruler], colou
     if cells.size <= MOST_MARKERS:
         x, y = (each.at(cells, whole(cells.shape)) for each in rulers)
         size = float(np.clip(40_000 / cells.size, 4, 60))
-        outline = {"edgecolors": GAP, "linewidths": 0.5 * (size > 20)}
+        outline: dict[str, Any] = {"edgecolors": GAP, "linewidths": 0.5 * (size > 20)}
         return ax.scatter(
             eastward(x, western_edge(x)), y, size, cells.read([row])[0], rasterized=True, **outline, **colours
         )
 
     step = math.ceil((cells.size / BLOCK_CELLS) ** (1 / len(cells.dims)))
-    some = _thinned(cells, east, [slice(None, None, step)] * len(cells.dims)).ravel()
+    some = _thinned(cells, east, [np.arange(0, size, step) for size in cells.shape]).ravel()
     span, edge = east.span(cells), western_edge(np.floor(some))
     if edge > np.floor(np.nanmin(some)):
         span = (edge, float(np.nanmax(eastward(some, edge))) + 1)

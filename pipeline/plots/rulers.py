@@ -1,6 +1,7 @@
 """Labels as places on an axis: numbers, dates of any calendar, and degrees."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cftime
 import numpy as np
@@ -52,6 +53,10 @@ class Ruler:
         named = self.name.lower() in _LATITUDE_NAMES or attrs.get("standard_name") == "latitude"
         return named or str(attrs.get("units", "")).lower() in ("degrees_north", "degree_north", "degrees_n")
 
+    @property
+    def is_degrees(self) -> bool:
+        return self.is_longitude or self.is_latitude
+
     def at(self, cells: Cells, box: Box) -> Array:
         """The place of each cell of the box."""
         if self.label is not None:
@@ -78,13 +83,14 @@ class Ruler:
             axis.set_label_text(f"{literal(self.name)} (position)")
         elif label.dtype.kind == "M":
             axis.axis_date()
-            axis.set_major_formatter(dates.ConciseDateFormatter(axis.get_major_locator()))
+            axis.set_major_locator(locator := dates.AutoDateLocator(minticks=3, maxticks=9))  # type: ignore[no-untyped-call]
+            axis.set_major_formatter(dates.ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
             axis.set_label_text(literal(self.name))
         elif are_dates(label):
             calendar = label[(0,) * label.ndim].to_numpy().item().calendar
             axis.set_major_formatter(ticker.ScalarFormatter(useOffset=False))
             axis.set_label_text(f"{literal(self.name)} (year, {calendar} calendar)")
-        elif self.is_longitude or self.is_latitude:
+        elif self.is_degrees:
             axis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 1.5, 2, 3, 6, 10]))
             axis.set_major_formatter(ticker.FuncFormatter(_east if self.is_longitude else _north))
         else:
@@ -113,7 +119,7 @@ def geography(cells: Cells) -> tuple[Ruler, Ruler] | None:
 
 def numbers(values: Array) -> Array:
     if values.dtype.kind == "M":
-        return np.asarray(dates.date2num(values))
+        return np.asarray(dates.date2num(values))  # type: ignore[no-untyped-call]
     if values.dtype.kind == "m":
         return np.asarray(values / np.timedelta64(1, "D"))
     if values.dtype.kind == "O":
@@ -127,7 +133,7 @@ def _years(values: Array) -> Array:
     codes, years = pd.factorize(np.array([each.year for each in values]))
     units = f"days since {max(first.year, 1):04}-01-01"
 
-    def days(moments: object) -> Array:
+    def days(moments: Any) -> Array:
         return np.asarray(cftime.date2num(moments, units, first.calendar), float)
 
     starts, ends = (

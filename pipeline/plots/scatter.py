@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, to_rgb
+from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
 from pipeline.grid import Array, whole
-from pipeline.plots.cells import Cells, bin_of, is_quantity
+from pipeline.plots.cells import Cells, bin_of, is_quantity, texts
 from pipeline.plots.colouring import Categories, Colouring, Scale
 from pipeline.plots.style import BLUE, GREY, colour_bar, literal, zero_line
 
 MOST_MARKERS = 50_000
 _MOST_NAMED = 60
+_DENSITY = LinearSegmentedColormap.from_list("density", ["#b4cbe6", BLUE, "#10294d"])
 _BINS = {1: 80, 2: 300, 3: 36}  # along each axis
 
 
@@ -56,25 +58,31 @@ def _markers(ax: Axes, cells: Cells, rows: Sequence[int], colouring: Colouring |
     points = cells.read(rows)
     known = ~np.isnan(points).any(axis=0)
     size = float(np.clip(900 / math.sqrt(cells.size), 2, 26))
-    style = {"s": size, "linewidths": 0, "alpha": 0.85 if cells.size < 3000 else 0.5, "rasterized": cells.size > 2000}
+    style: dict[str, Any] = {
+        "s": size,
+        "linewidths": 0,
+        "alpha": 0.85 if cells.size < 3000 else 0.5,
+        "rasterized": cells.size > 2000,
+    }
     if isinstance(colouring, Categories):
         codes, palette = colouring.at(cells, whole(cells.shape)), colouring.palette(markers=True)
         for code in np.argsort(-np.bincount(codes), kind="stable"):  # small groups on top
             if (own := known & (codes == code)).any():
                 ax.scatter(*points[:, own], color=palette[code], marker=colouring.marker(code), **style)
     elif colouring:
-        ax.scatter(*points[:, known], c=colouring.rgb(colouring.at(cells, whole(cells.shape))[known]), **style)
+        ax.scatter(*points[:, known], color=colouring.rgb(colouring.at(cells, whole(cells.shape))[known]), **style)
     else:
         ax.scatter(*points[:, known], color=BLUE, **style)
-    named = len(cells.dims) == 1 and any(
-        not is_quantity(each) for each in list(cells.along(cells.dims[0]).values())[:1]
-    )
-    if named and len(rows) == 2 and cells.size <= _MOST_NAMED:
-        names = cells.names(np.flatnonzero(known))
-        if len(set(names)) == len(names):
-            for name, point in zip(names, points[:, known].T, strict=True):
-                offset = {"xytext": (0, 3), "textcoords": "offset points"}
-                ax.annotate(literal(name, 20), tuple(point), ha="center", fontsize=6, color=GREY, **offset)
+    if len(rows) == 2 and len(cells.dims) == 1 and cells.size <= _MOST_NAMED:
+        _name_markers(ax, cells, points)
+
+
+def _name_markers(ax: Axes, cells: Cells, points: Array) -> None:
+    """If a label of text gives each sample a name of its own."""
+    labels = (texts(each.to_numpy()) for each in cells.along(cells.dims[0]).values() if not is_quantity(each))
+    names = next((each for each in labels if len(set(each)) == cells.size), [])
+    for name, (x, y) in zip(names, points.T, strict=False):
+        ax.annotate(literal(name, 20), (x, y), (0, 3), textcoords="offset points", ha="center", fontsize=6, color=GREY)
 
 
 def _density(cells: Cells, rows: Sequence[int], colouring: Colouring | None, side: int) -> tuple[Array, Array]:
@@ -114,7 +122,9 @@ def _pixels(ax: Axes, cells: Cells, rows: Sequence[int], colouring: Colouring | 
         picture, norm = np.dstack([rgb, _opacity(counts)]).swapaxes(0, 1), None
     else:
         picture, norm = np.ma.masked_equal(counts.T, 0), LogNorm(1, max(counts.max(), 2))
-    image = ax.imshow(picture, "viridis", norm, extent=extent, origin="lower", aspect="auto", interpolation="nearest")
+    image = ax.imshow(
+        picture, _DENSITY, norm, zorder=1, extent=extent, origin="lower", aspect="auto", interpolation="nearest"
+    )
     ax.use_sticky_edges = False
     ax.autoscale()
     if not colouring:
@@ -128,5 +138,5 @@ def _voxels(ax: Axes, cells: Cells, rows: Sequence[int], colouring: Colouring | 
     spans = (cells.extremes[row].span for row in rows)
     centres = [low + (bins + 0.5) * (high - low) / side for bins, (low, high) in zip(filled, spans, strict=True)]
     weight = _opacity(counts)[filled]
-    style = {"s": 30 * weight**3, "linewidths": 0, "depthshade": False, "rasterized": True}
-    ax.scatter(*centres, c=np.column_stack([rgb[filled], weight**2]), **style)
+    style: dict[str, Any] = {"s": 30 * weight**3, "linewidths": 0, "depthshade": False, "rasterized": True}
+    ax.scatter(*centres, color=np.column_stack([rgb[filled], weight**2]), **style)

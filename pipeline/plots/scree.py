@@ -12,7 +12,8 @@ from pipeline.result import Result
 
 def sampling_errors(result: Result, effective_samples: float | str | None) -> Array:
     """As shares of the variance. NaN for rotated modes, whose variances are no eigenvalues."""
-    return north(result, effective_samples)["eigenvalue_error"].to_numpy() / float(result.dataset["total_variance"])
+    errors: Array = north(result, effective_samples)["eigenvalue_error"].to_numpy()
+    return errors / float(result.dataset["total_variance"])
 
 
 def draw_scree(ax: Axes, result: Result, sampling: Array, log: bool) -> None:

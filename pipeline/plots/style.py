@@ -45,7 +45,7 @@ def zero_line(ax: Axes, vertical: bool = False) -> None:
 
 
 def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> Colorbar:
-    """As tall as the axes, whatever their aspect."""
+    """As tall as the axes, whatever their aspect, and clear of a biplot's second scale."""
     if ax.name == "3d":
         return ax.figure.colorbar(colours, ax=ax, label=label, shrink=0.6, pad=0.12)
-    return ax.figure.colorbar(colours, cax=ax.inset_axes((1.02, 0, 0.025, 1)), label=label)
+    return ax.figure.colorbar(colours, cax=ax.inset_axes((1.14 if ax.child_axes else 1.02, 0, 0.025, 1)), label=label)

@@ -11,15 +11,15 @@ from pipeline.applying.conforming import open_like
 from pipeline.errors import PipelineError
 from pipeline.plots import Plots, notebook
 from pipeline.plots.colouring import natural_color
-from pipeline.plots.features import form_of
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
 from pipeline.report import tables
 from pipeline.report.figures import Picture, picture, report_style
 from pipeline.result import MODE, Result
+from pipeline.selection import label_text
 from pipeline.settings import Settings
 
-_HALF, _WIDE, _STRIP = (6.2, 4.4), (11, 3.8), (6.2, 2.9)
+_HALF, _WIDE = (6.2, 4.4), (11, 3.8)
 _MOST_VARIABLES = 4  # pictured for each mode
 _CHEAP_CELLS = 50_000_000  # of the input, which the report may read unasked
 
@@ -75,9 +75,9 @@ def _samples(plots: Plots, color: str | None) -> list[Picture]:
         text = f"Scores of modes {modes[0]} and {modes[1]}"
         return picture(text, lambda ax: plots.scores(modes, color=color, ax=ax), _HALF)
 
-    planes = [(1, 2)] + [(2, 3)] * (count == 3) + [(3, 4)] * (count > 3)
-    arrows = 10 if all(form_of(each, "table") == "bars" for each in plots._loadings.values()) else 5
-    biplot = picture("Biplot of modes 1 and 2", lambda ax: plots.biplot(arrows=arrows, ax=ax), (6.2, 5.2))
+    planes = [(1, 2)] + [(2, 3)] * (count == 3) + [(3, 4)] * (count > 3) + [(5, 6)] * (count > 5)
+    arrows = 12 if sum(each.size for each in plots._loadings.values()) <= 100 else 5
+    biplot = picture("Biplot of modes 1 and 2", lambda ax: plots.biplot(arrows=arrows, ax=ax), (6.2, 4.9))
     return [*map(plane, planes), biplot]
 
 
@@ -88,42 +88,59 @@ def _mode_pictures(result: Result, plots: Plots, mode: int) -> list[Picture]:
 
     def components(variable: str | None, ax: Any) -> None:
         plots.components(mode, variable=variable, ax=ax)
+        ax.set_title(ax.get_title().replace(mode_title(result, mode - 1), "Loadings"))
 
-    features = sum(each.size for each in loadings.values())
-    size = (6.2, 3.8) if features > 15 else _STRIP
+    def scores(ax: Any) -> None:
+        draw = plots.series if along_samples(plots._scores, None).is_time else plots.scores
+        draw(mode, ax=ax).set_title("Scores")
+
+    size = (6.2, 3.6) if sum(each.size for each in loadings.values()) > 15 else (6.2, 2.6)
     pictures = [picture(f"Loadings of mode {mode}", partial(components, each), size) for each in variables]
-    if "scores" not in result.dataset:
-        return pictures
-    draw = plots.series if along_samples(plots._scores, None).is_time else plots.scores
-    return [*pictures, picture(f"Scores of mode {mode}", lambda ax: draw(mode, ax=ax), _STRIP)]
+    return [*pictures, picture(f"Scores of mode {mode}", scores, size)] if "scores" in result.dataset else pictures
 
 
 def _comparison(result: Result, plots: Plots, original: str | bool) -> Picture | None:
-    def compare(data: Any, options: Any = None) -> Picture:
+    def compare(data: Any, sample: Any, options: Any = None) -> Picture:
         def draw(axes: Any) -> None:
-            plots.reconstruction(data, axes=axes, storage_options=options)
+            plots.reconstruction(data, sample, axes=axes, storage_options=options)
 
         return picture("The first sample beside its reconstruction", draw, _WIDE, panels=2)
 
     if isinstance(original, str):
-        return compare(original, result.location.options if result.location else None)
+        return compare(original, 0, result.location.options if result.location else None)
     try:
-        return compare(own) if original and (own := _own_input(result)) else None
+        if original and (sample := _first_fitted(result)) is not None and _input_is_at_hand(result):
+            return compare(result.info("input"), sample)
     except PipelineError as error:
-        progress.log.info("The report has no reconstruction, as the fit's input cannot be read: %s", error)
+        progress.log.info("The report shows no sample of the fit's input. %s", error)
+    return None
+
+
+def _first_fitted(result: Result) -> int | dict[str, str] | None:
+    """The input's own first sample may be one that the selection left out."""
+    if not result.settings.select:
+        return 0
+    labels = result.labels(result.sample_dims)
+    if not set(result.sample_dims) <= set(labels):
         return None
+    return {dim: label_text(labels[dim][0]) for dim in result.sample_dims}
 
 
-def _own_input(result: Result) -> list[str] | None:
-    """The fit's input, if it is on this machine, unchanged, and cheap to take one sample from."""
+def _input_is_at_hand(result: Result) -> bool:
+    """On this machine, unchanged, and cheap to take one sample from."""
     paths, attrs = result.info("input"), result.dataset.attrs
-    if not paths or any("://" in each for each in paths):
-        return None
-    if attrs["kind"] == "table" and attrs["n_samples"] * attrs["n_features"] > _CHEAP_CELLS / 10:
-        return None
+    # One person's genotypes would show nothing, and do not belong in a page that is passed round.
+    if not paths or any("://" in each for each in paths) or attrs["kind"] == "genotypes":
+        return False
     source = open_like(result, Settings(input=paths))
-    touched = (
-        math.prod(axis.step if dim in result.sample_dims and not source.stage else axis.size for dim, axis in pairs)
-        for pairs in (zip(field.dims, field.chunks.axes, strict=True) for field in source.fields.values())
-    )
-    return paths if sum(touched) <= _CHEAP_CELLS and source.fingerprint() == attrs["fingerprint"] else None
+    if source.stage:  # all of it would be parsed and copied
+        cells = 10 * sum(math.prod(field.shape) for field in source.fields.values())
+    else:
+        cells = sum(
+            math.prod(
+                axis.step if dim in result.sample_dims else axis.size
+                for dim, axis in zip(field.dims, field.chunks.axes, strict=True)
+            )
+            for field in source.fields.values()
+        )
+    return cells <= _CHEAP_CELLS and bool(source.fingerprint() == attrs["fingerprint"])

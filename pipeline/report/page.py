@@ -12,17 +12,24 @@ def write_report(
     output: Location,
     *,
     color: str | None = None,
+    labels: Location | None = None,
     pictured_modes: int = 10,
     original: str | bool = True,
     overwrite: bool = False,
 ) -> None:
-    """`original` is data to set beside its reconstruction, or whether the fit's own input may serve."""
+    """`color` is a label of the samples, or a column of the table `labels`.
+
+    `original` is data to set beside its reconstruction, or whether the fit's own input may serve.
+    """
     jinja = require("jinja2", "plots")
     require("matplotlib", "plots")
     from pipeline.report.contents import contents_of
+    from pipeline.report.labels import with_label
 
     with storage_errors():
         _check_output(result, output, overwrite)
+        if labels and color:
+            result = with_label(result, labels, color)
         environment = jinja.Environment(
             autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )

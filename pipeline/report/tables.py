@@ -76,7 +76,7 @@ def _labels(cells: Cells, groups: Sequence[Any]) -> list[list[dict[str, str]]]:
 
 def _table(caption: str, labels: Sequence[Mapping[str, str]], head: str, values: Any) -> Table:
     names = list(dict.fromkeys(name for each in labels for name in each))
-    numbers = _numbers(values, ".4g")
+    numbers = [each.removesuffix(".") for each in _numbers(values, "#.4g")]
     rows = [[*(each.get(name, "") for name in names), number] for each, number in zip(labels, numbers, strict=True)]
     return Table(caption, [*names, head], rows)
 
