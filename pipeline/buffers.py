@@ -1,9 +1,12 @@
 """Work arrays that a thread reuses, because fresh pages cost a third as much as decoding into them."""
 
+import ctypes
 import math
+import mmap
+import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -21,8 +24,25 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if name not in held or held[name].size < size:
         held.pop(name, None)
-        held[name] = np.empty(size, np.uint8)
+        held[name] = _pages(size)
     return held[name][:size].view(dtype).reshape(shape)
+
+
+def _pages(size: int) -> Array:
+    """Straight from the system, so that they go back to it and not into the allocator's heap."""
+    if size < 1_000_000 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(size, np.uint8)
+    # With headroom, since blocks differ a little in size. Pages that are never touched take no memory.
+    pages = mmap.mmap(-1, size + size // 8, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what each thread frees, and that would count against the next phase's limit."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def hold_buffers() -> None:

@@ -156,7 +156,7 @@ class Route:
         problem, settings = self.problem, self.problem.settings
         numbers = 24 + (0 if self.panels.wide else 3 * problem.groups)
         numbers += 4 * (self.modes + problem.groups) * (settings.missing == "iterate")
-        kept = 3 * self.cost.partial_bytes + 32 * problem.layout.n_samples
+        kept = 4 * 8 * self.panels.short**2 + 32 * problem.layout.n_samples
         return 8 * self.panels.short * numbers + kept * settings.updatable
 
     @cached_property
@@ -272,6 +272,7 @@ def _routes(problem: Problem, solver: str, stored: Panels, restaged: bool) -> li
         dtype.itemsize,
         density,
         isinstance(settings.n_components, float),
+        settings.device == "cuda",
     )
     return [
         Route(problem, solver, stored, restaged, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)

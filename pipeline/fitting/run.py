@@ -147,7 +147,7 @@ def run(session: Session, data: Data, settings: Settings, parent: Result | None 
         log.info("%s", line)
     route, made = _choose(data, settings, session.workspace, runtime.budget, parent)
     seen = updates.seen_after(parent, data, session) if settings.updatable else None
-    cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
+    cut = f"{route.solver} {route.stored.wide} {route.restaged} {settings.device} {data.source.selection}"
     output = session.start(cut, made.scratch_bytes, route.problem.output_bytes(route.modes))
     log.info("%s samples × %s features, through %s", f"{made.n_samples:,}", f"{made.n_features:,}", made.solver)
 

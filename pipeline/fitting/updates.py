@@ -80,7 +80,7 @@ def _hashes(levels: list[xr.Variable], size: int) -> Array:
             return values.astype(np.int64)
         if values.dtype.kind in "biuf" and not are_dates(labels):
             return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
-        return values.astype(str).astype(object)
+        return values.astype(object).astype(str).astype(object)
 
     hashes = np.zeros(size, np.uint64) if levels else np.arange(size, dtype=np.uint64)
     for level in levels:

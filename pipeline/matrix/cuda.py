@@ -14,7 +14,7 @@ import numpy as np
 
 from pipeline.errors import ResourceError, require
 from pipeline.grid import Array
-from pipeline.matrix.kernels import Kernel, Product, Scatter, Squares, Total
+from pipeline.matrix.kernels import Kernel, Product, Scatter, ScatterSum, Squares, Total
 
 RESIDENT_BYTES = 1_700_000_000  # of the host's memory, for CUDA's context and libraries
 SPEED_UP = 50  # of arithmetic, over one core
@@ -94,11 +94,11 @@ class OnDevice(Kernel[Total]):
 
     def start(self, size: int) -> Total:
         cupy = _cupy()
-        with _stream():  # the host's zeros are never touched, so they take no memory
-            total: Total = _each_array(
-                self.kernel.start(size),
-                lambda zeros: cupy.zeros(zeros.shape, order="F" if np.isfortran(zeros) else "C"),
-            )
+        zeros: Any = self.kernel.start(size)  # never touched, so they take no memory
+        if isinstance(zeros, ScatterSum):  # cuBLAS has no packed format
+            zeros = zeros._replace(matrix=np.zeros((size, size)))
+        with _stream():
+            total: Total = _each_array(zeros, lambda z: cupy.zeros(z.shape, order="F" if np.isfortran(z) else "C"))
         return total
 
     def add(self, total: Any, tile: Array) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.buffers import buffer
 from pipeline.grid import Array, even_slices
-from pipeline.matrix.lapack import absorb_rows
+from pipeline.matrix import lapack
 from pipeline.matrix.tiles import sum_of_squares
 from pipeline.records import record
 
@@ -38,7 +38,7 @@ class Kernel(ABC, Generic[Total]):
         return total
 
     def collect(self, total: Total) -> Total:
-        """The last merge's total, as NumPy arrays."""
+        """The last merge's total, in the form that solvers take. It can still be added to and merged."""
         return total
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Squares(Kernel[Array]):
 
 @record
 class ScatterSum(NamedTuple):
-    matrix: Array
+    matrix: Array  # packed until it is collected
     probe: Array  # the diagonal of each segment's first tile: exact, and as the product gave it
 
     def rounding(self) -> Array:
@@ -102,21 +102,27 @@ class Scatter(Kernel[ScatterSum]):
     title = "Products"
 
     def total_bytes(self, size: int) -> int:
-        return 8 * size * size
+        return 8 * lapack.packed_size(size)
 
     def start(self, size: int) -> ScatterSum:
-        return ScatterSum(np.zeros((size, size)), np.zeros((2, size)))
+        return ScatterSum(np.zeros(lapack.packed_size(size)), np.zeros((2, size)))
 
     def add(self, total: ScatterSum, tile: Array) -> None:
         matrix, probe = total
-        if len(tile) == 1:  # without a second matrix of full size
-            for run in even_slices(len(matrix), 256):
-                matrix[run] += np.outer(tile[0, run], tile[0])
-            return
-        product = np.matmul(tile.T, tile, out=buffer("product", matrix.shape, tile.dtype))  # runs as syrk
-        matrix += product
-        if tile.dtype == np.float32 and not probe.any():
-            probe[:] = sum_of_squares(tile), product.diagonal()
+        if matrix.ndim == 2:
+            for run in even_slices(len(matrix), 256):  # without a second matrix of full size
+                matrix[run] += tile[:, run].T @ tile
+        elif tile.dtype == np.float64:
+            lapack.packed_scatter(tile, matrix, add=True)
+        else:
+            product = buffer("product", matrix.shape, tile.dtype)
+            lapack.packed_scatter(tile, product, add=False)
+            matrix += product
+            if not probe.any():
+                probe[:] = sum_of_squares(tile), lapack.packed_diagonal(product, tile.shape[1])
+
+    def collect(self, total: ScatterSum) -> ScatterSum:
+        return total._replace(matrix=lapack.unpacked(total.matrix, total.probe.shape[1]))
 
     def merge(self, first: ScatterSum, second: ScatterSum) -> ScatterSum:
         return ScatterSum(first.matrix + second.matrix, first.probe + second.probe)
@@ -146,11 +152,11 @@ class Triangle(Kernel[Array]):
         for run in even_slices(len(tile), self._ROWS):
             rows = buffer("rows", tile[run].shape[::-1], np.float64).T
             rows[...] = tile[run]
-            absorb_rows(total, rows)
+            lapack.absorb_rows(total, rows)
 
     def merge(self, first: Array, second: Array) -> Array:
         total = first.copy(order="F")
-        absorb_rows(total, second.copy(order="F"), rows_are_triangular=True)
+        lapack.absorb_rows(total, second.copy(order="F"), rows_are_triangular=True)
         return total
 
     def squares(self, total: Array) -> Array:

@@ -162,7 +162,9 @@ def _groups(data: Data, key: str, known: list[Any] | None) -> tuple[xr.Variable,
     values = labels.to_numpy()
     if (values != values).any():
         raise InputError(f"Some samples have no {key!r}, so they are in no group for anomalies.")
-    present, numbers = np.unique(values if values.dtype.kind in "biuf" else values.astype(str), return_inverse=True)
+    present, numbers = np.unique(
+        values if values.dtype.kind in "biuf" else values.astype(object).astype(str), return_inverse=True
+    )
     if known is None:
         return xr.Variable(labels.dims, numbers), tuple(present.tolist())
     if new := [each for each in present.tolist() if each not in known]:

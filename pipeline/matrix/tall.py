@@ -96,9 +96,9 @@ class TallMatrix(Matrix[TallKnowledge]):
         job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), self._placed(kernel))
         summed = self._run(job, kernel.title, name)
         known = self.known
-        if self.earlier and known.mean is None:
-            summed = job.merge(self.earlier, summed)
         summed = summed._replace(total=job.kernel.collect(summed.total))
+        if self.earlier and known.mean is None:
+            summed = SumPass(job.scan, job.tiles, kernel).merge(self.earlier, summed)
         if known.mean is None:
             self._check_gaps(summed.census if known.census is None else known.census)
             known = known._replace(census=known.census or summed.census, mean=summed.mean, samples=summed.census.lines)

@@ -15,7 +15,7 @@ _LONGEST_TILE = 4096  # float32 sums lose accuracy with length, and BLAS gains n
 
 def tile_length(size: int, itemsize: int, square: bool = False) -> int:
     """Lines in a tile. A `square` total is swept once a tile, which only a long tile pays for."""
-    return min(_LONGEST_TILE, max(2048 * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
+    return min(_LONGEST_TILE, max(_LONGEST_TILE * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
 
 
 class BadValueError(Exception):

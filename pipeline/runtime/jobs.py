@@ -31,6 +31,13 @@ class Part(NamedTuple):
     field: Field
     grid: Grid
 
+    @property
+    def edge_bytes(self) -> int:
+        """Of the reader's work memory, what one thread needs instead of all."""
+        edge = self.field.reader.cost.edge_bytes
+        stacked = edge and self.grid.is_regular and self.grid.steps[1:] == self.field.chunks.steps[1:]
+        return edge if stacked and self.grid.steps[0] % self.field.chunks.steps[0] == 0 else 0
+
 
 class Block(NamedTuple):
     part: int
@@ -79,11 +86,16 @@ class Scan:
         """The memory that one thread needs for a read."""
         work = [field.reader.cost.work_bytes for field, _ in self.parts]
         blocks = [field.read_bytes(grid.cells) - each for (field, grid), each in zip(self.parts, work, strict=True)]
-        return (sum(blocks) if self.shared else max(blocks)) + max(work)
+        return (sum(blocks) if self.shared else max(blocks)) + max(
+            each - part.edge_bytes for each, part in zip(work, self.parts, strict=True)
+        )
 
     @property
     def resident_bytes(self) -> int:
-        return max(part.field.reader.cost.resident_bytes for part in self.parts)
+        """The memory that each process needs for reading, whatever its threads."""
+        return max(part.field.reader.cost.resident_bytes for part in self.parts) + sum(
+            part.edge_bytes for part in self.parts
+        )
 
     @property
     def read_seconds(self) -> float:

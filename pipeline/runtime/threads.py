@@ -8,7 +8,7 @@ from typing import Any
 import dask.threaded
 from dask.task_spec import DataNode, Task, TaskRef
 
-from pipeline.buffers import hold_buffers
+from pipeline.buffers import hold_buffers, release_free_memory
 from pipeline.plans import Budget
 from pipeline.progress import display
 from pipeline.runtime import machine
@@ -42,6 +42,7 @@ class ThreadRuntime(Runtime):
         gate = _Gate()
         graph["work"] = DataNode("work", Work(job, checkpoints, saved, gate))
         threads = min(self.threads, len(segments))
+        release_free_memory()
         with (
             display.get()(title, len(segments)) as advance,
             machine.blas().limit(limits=max(1, self.budget.threads // threads)),
@@ -49,9 +50,11 @@ class ThreadRuntime(Runtime):
         ):
             keys = _merge_in_order(graph, segments, threads + (threads > 1), advance)
             try:
-                return dask.threaded.get(graph, keys, pool=pool)[0]
+                total = dask.threaded.get(graph, keys, pool=pool)[0]
             finally:
                 gate.stopped.set()
+        release_free_memory()
+        return total
 
 
 def _merge_in_order(

@@ -28,7 +28,8 @@ def costs(shape: Shape) -> list[Cost]:
     square = 8 * shape.short**2
     vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
     seconds = shape.long * shape.short**2 / PRODUCT_RATE[shape.itemsize] + 4 / 3 * shape.short**3 / EIGEN_RATE
-    return [Cost(1, seconds, square, task_bytes=square, solve_bytes=3 * square + 3 * vectors, square_tiles=True)]
+    packed, solving = square if shape.on_device else square // 2, 3 * square + 3 * vectors
+    return [Cost(1, seconds, packed, task_bytes=packed // 2, solve_bytes=solving, square_tiles=True)]
 
 
 def solve(matrix: Matrix[Any], target: Target, cost: Cost) -> Spectrum:

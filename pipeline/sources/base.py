@@ -25,6 +25,7 @@ class ReadCost:
     resident_bytes: int = 0  # of each process: the format's library and its caches
     seconds_per_byte: float = 1.2e-9  # of one core, for each byte of the block
     remote: bool = False  # latency is worth hiding, at the price of a second block
+    edge_bytes: int = 0  # the part of `work_bytes` that blocks of whole chunks need only once, at the array's end
 
 
 class Reader(ABC):
@@ -47,7 +48,7 @@ class Reader(ABC):
 
 class _Transposed(Reader):
     def __init__(self, reader: Reader, order: tuple[int, ...]) -> None:
-        self.reader, self.order, self.cost = reader, order, reader.cost
+        self.reader, self.order, self.cost = reader, order, replace(reader.cost, edge_bytes=0)
 
     def read(self, index: Index, out: Array) -> Any:
         stored = tuple(index[self.order.index(dim)] for dim in range(len(index)))
@@ -58,7 +59,7 @@ class _Transposed(Reader):
 
 class _Selected(Reader):
     def __init__(self, reader: Reader, index: tuple[Positions | int, ...]) -> None:
-        self.reader, self.index, self.cost = reader, index, reader.cost
+        self.reader, self.index, self.cost = reader, index, replace(reader.cost, edge_bytes=0)
 
     def read(self, index: Index, out: Array) -> Any:
         inner = iter(index)

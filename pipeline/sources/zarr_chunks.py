@@ -6,9 +6,12 @@ Everything else (shards, filters) goes through zarr-python.
 
 import asyncio
 import itertools
+import lzma
 import math
 import os
+import zlib
 from collections.abc import Iterator
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +30,7 @@ from pipeline.sources.packing import Packing
 
 _FETCH_BYTES = 32_000_000  # of chunks requested at once from an object store
 _MOST_REQUESTS = 32
+_DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, lzma.LZMAError, BadGzipFile)
 _DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
 
 
@@ -68,8 +72,16 @@ class ZarrReader(Reader):
                 "zstd",
                 "blosc",
             )
+            in_place = self._decodes_as_stored and array.chunks[1:] == array.shape[1:]
             work = fetched + self.chunk_bytes * (1 + 2 * streamed) + unpacking
-            self.cost = ReadCost(work, 0, resident, 1.2e-9 + 1e-4 / self.chunk_bytes, remote)
+            self.cost = ReadCost(
+                work, 0, resident, 1.2e-9 + 1e-4 / self.chunk_bytes, remote, self.chunk_bytes * in_place
+            )
+
+    @property
+    def _decodes_as_stored(self) -> bool:
+        encoding = self.encoding
+        return bool(encoding and not self.packing and not encoding.fortran_order and encoding.dtype == self.dtype)
 
     def read(self, index: Index, out: Array) -> Array:
         if self.encoding is None:
@@ -90,10 +102,13 @@ class ZarrReader(Reader):
 
     def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
         """The part of the block that is laid out exactly like the stored chunk, if there is one."""
-        assert self.encoding is not None
-        as_stored = not self.packing and not self.encoding.fortran_order and self.encoding.dtype == out.dtype
         runs = all(isinstance(each, slice) for each in (*within, *target))
-        if as_stored and runs and shape_of(within) == self.array.chunks and out[target].flags.c_contiguous:
+        if (
+            self._decodes_as_stored
+            and runs
+            and shape_of(within) == self.array.chunks
+            and out[target].flags.c_contiguous
+        ):
             return out[target]
         return None
 
@@ -126,17 +141,27 @@ class ZarrReader(Reader):
             raise self._damaged(key, error) from None
 
     def _read_through_zarr(self, index: Index) -> Array:
+        files = Grid.regular(self.array.shape, self.array.shards or self.array.chunks)
+        keys = {place: self.array.metadata.encode_chunk_key(place) for place, _, _ in files.split(index)}
+        for key in keys.values() if self.array.shards else ():
+            if self._is_empty(key):  # zarr-python takes such a shard for an absent one
+                raise self._damaged(key, ValueError("it is empty"))
         try:
             return self.packing.unpack(np.asarray(self.array.oindex[index] if index else self.array[...]))
-        except (RuntimeError, ValueError, EOFError, IndexError):
-            files = Grid.regular(self.array.shape, self.array.shards or self.array.chunks)
-            for place, _, _ in files.split(index):
+        except _DECODING_ERRORS:
+            for place, key in keys.items():
                 try:
                     for inner, _, _ in self.chunks.split(files.box_at(place)):
                         self.array[self.chunks.box_at(inner)]
-                except (RuntimeError, ValueError, EOFError, IndexError) as error:
-                    raise self._damaged(self.array.metadata.encode_chunk_key(place), error) from None
+                except _DECODING_ERRORS as error:
+                    raise self._damaged(key, error) from None
             raise
+
+    def _is_empty(self, key: str) -> bool:
+        try:
+            return bool(sync(self.array.store.getsize((self.array.store_path / key).path)) == 0)
+        except FileNotFoundError:
+            return False
 
     def _damaged(self, key: str, error: Exception) -> InputError:
         return InputError(f"The chunk {self.name}/{key} is damaged ({error}). Restore or rewrite it.")
