@@ -19,7 +19,7 @@ from pipeline.settings import Settings
 from pipeline.sources import open_source
 from pipeline.sources.arrays import bare_dims
 from pipeline.sources.base import Field, Request, Source
-from pipeline.sources.genotypes import VARIANT
+from pipeline.sources.genotypes import VARIANT, beside
 from pipeline.sources.images import CHANNEL
 
 
@@ -54,6 +54,8 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
         if dim == VARIANT and all(key in source.coords and key in result.dataset.coords for key in variants.LABELS):
             matches = variants.match_variants(result.dataset.coords.variables, source.coords, source.name)
             source = source.isel({dim: compact(matches.offered)})
+            held = variants.WORK_BYTES * result.dataset.sizes[dim]
+            source = replace(source, fields={name: beside(each, held) for name, each in source.fields.items()})
             present = {dim: compact(matches.fitted)} if len(matches.fitted) < result.dataset.sizes[dim] else None
             flipped = matches.flipped if matches.flipped.any() else None
         else:

@@ -14,6 +14,7 @@ from pipeline.progress import log
 from pipeline.sources.genotypes import CHROMOSOME, COUNTED, OTHER, POSITION, VARIANT
 
 LABELS = (VARIANT, CHROMOSOME, POSITION, COUNTED, OTHER)
+WORK_BYTES = 400  # for each fitted variant: its labels, and the tables that match it
 _ENOUGH = 0.9
 _NO_ID = (".", "")
 _NO_ALLELE = ("0", ".", "")  # of a variant at which a file saw only the other one

@@ -1,6 +1,7 @@
 """What the genotype formats share: their labels, their missing calls, and the joining of chromosomes."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from pipeline.sources.joining import concatenate
 
 NAME, SAMPLE, VARIANT = "genotype", "sample", "variant"
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"
-LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
+_LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
 _NOT_AUTOSOMES = {"X", "Y", "XY", "M", "MT"}
 
 
@@ -39,6 +40,13 @@ def with_gaps(field: Field, request: Request) -> Field:
     return replace(field, dtype=np.dtype(np.float32), reader=_WithGaps(field))
 
 
+def beside(field: Field, label_bytes: int) -> Field:
+    """The field with the memory of its labels in its cost. Millions of variants take more than any block."""
+    reader = copy(field.reader)
+    reader.cost = replace(reader.cost, resident_bytes=reader.cost.resident_bytes + label_bytes)
+    return replace(field, reader=reader)
+
+
 def labels(samples: Array, variants: Array, **about_variants: Array) -> dict[str, xr.Variable]:
     columns = {VARIANT: variants, **about_variants}
     return {SAMPLE: xr.Variable(SAMPLE, samples)} | {name: xr.Variable(VARIANT, each) for name, each in columns.items()}
@@ -56,8 +64,7 @@ def join_variants(sources: Sequence[Source], request: Request) -> Source:
     _check_no_variant_twice(sources)
     joined = concatenate(sources, VARIANT)
     field = with_gaps(joined.fields[NAME], request)
-    resident = LABEL_BYTES * sum(field.shape) + field.reader.cost.resident_bytes
-    field.reader.cost = replace(field.reader.cost, resident_bytes=resident)
+    field = beside(field, _LABEL_BYTES * sum(field.shape))
     notes = joined.notes
     names = pd.unique(joined.coords[CHROMOSOME].values)
     if unusual := [name for name in names if name.upper().removeprefix("CHR") in _NOT_AUTOSOMES]:
@@ -68,7 +75,8 @@ def join_variants(sources: Sequence[Source], request: Request) -> Source:
 
 def _check_no_variant_twice(sources: Sequence[Source]) -> None:
     """A glob easily takes in the merged file beside its chromosomes."""
-    if len(sources) == 1:
+    chromosomes = [name for each in sources for name in pd.unique(each.coords[CHROMOSOME].values)]
+    if len(set(chromosomes)) == len(chromosomes):
         return
     keys = (VARIANT, CHROMOSOME, POSITION, COUNTED, OTHER)
     tables = (pd.DataFrame({key: each.coords[key].values for key in keys}).drop_duplicates() for each in sources)

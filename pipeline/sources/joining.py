@@ -58,8 +58,9 @@ def join_samples(sources: Iterable[Source], request: Request) -> Source:
     leading = list(itertools.islice(rest, 2))
     if len(leading) == 1:
         return leading[0]
-    dim = _sample_dim(leading[0], leading[1], request)
-    parts = list(_sharing_labels((_with_dim(each, dim) for each in itertools.chain(leading, rest)), dim))
+    parts = list(_sharing_labels(itertools.chain(leading, rest)))
+    dim = _sample_dim(parts, request)
+    parts = [_with_dim(each, dim) for each in parts]
     asked = {name for each in parts for name in each.fields} & set(request.variables or ())
     series: dict[frozenset[str], list[Source]] = {}
     for each in parts:
@@ -113,18 +114,17 @@ def _sizes(source: Source) -> dict[str, int]:
     return {dim: size for each in source.fields.values() for dim, size in each.sizes.items()}
 
 
-def _sample_dim(first: Source, second: Source, request: Request) -> str:
-    sizes = _sizes(first) | _sizes(second)
-    known = [dim for dim in request.sample_dims or () if dim in sizes or dim in first.coords]
-    for dim in known:
-        if dim in first.coords and dim in second.coords and not _same(first.coords[dim], second.coords[dim]):
-            return dim
-    if dims := known or first.sample_dims or [dim for dim in ("time",) if dim in sizes or dim in first.coords]:
-        return "time" if "time" in dims else dims[0]
-    fields = [*first.fields.values(), *second.fields.values()]
-    if not sizes:
-        raise InputError(f"There is no numeric variable in {first.name}.")
-    return max((each for each in fields if each.dims), key=lambda each: math.prod(each.shape)).dims[0]
+def _sample_dim(sources: Sequence[Source], request: Request) -> str:
+    """Of several sample dimensions, the one whose labels differ from file to file."""
+    known = {name for each in sources for name in (*_sizes(each), *each.coords)}
+    for dims in (request.sample_dims, sources[0].sample_dims, ("time",)):
+        if dims := tuple(dim for dim in dims or () if dim in known):
+            varying = [dim for dim in dims if len({id(s.coords[dim]) for s in sources if dim in s.coords}) > 1]
+            return "time" if "time" in (varying or dims) else (varying or dims)[0]
+    fields = [field for each in sources for field in each.fields.values() if field.dims]
+    if not fields:
+        raise InputError(f"There is no numeric variable in {_name(sources)}.")
+    return max(fields, key=lambda each: (len(each.dims), math.prod(each.shape))).dims[0]
 
 
 def _with_dim(source: Source, dim: str) -> Source:
@@ -141,14 +141,16 @@ def _with_dim(source: Source, dim: str) -> Source:
     return replace(source, fields={**source.fields, **fields}, coords=coords)
 
 
-def _sharing_labels(sources: Iterable[Source], dim: str) -> Iterator[Source]:
+def _sharing_labels(sources: Iterable[Source]) -> Iterator[Source]:
+    """Labels that equal the previous file's become the same object."""
     seen: dict[str, xr.Variable] = {}
     for source in sources:
-        coords = {name: each.compute() for name, each in source.coords.items()}
-        for name, each in coords.items():
-            if dim not in each.dims:
-                coords[name] = seen[name] = seen[name] if name in seen and _same(seen[name], each) else each
-        yield replace(source, coords=coords)
+        for name, unread in source.coords.items():
+            new, old = unread.compute(), seen.get(name)
+            alike = old is not None and old.dtype == new.dtype and _calendar(old) == _calendar(new)
+            if not (alike and _units(seen[name].attrs) == _units(new.attrs) and new.equals(old)):
+                seen[name] = new
+        yield replace(source, coords={name: seen[name] for name in source.coords})
 
 
 def _same(first: xr.Variable, second: xr.Variable) -> bool:

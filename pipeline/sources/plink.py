@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ _SAMPLES_A_READ = 4096  # a variant's calls are read in one piece, so fewer woul
 class BedReader(Reader):
     """Over (variant, sample), as the file is."""
 
-    def __init__(self, path: str, shape: tuple[int, int], dtype: np.dtype[np.int8 | np.float32]) -> None:
+    def __init__(self, path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
         self.cost = ReadCost(4_000_000 + 40 * shape[1], 0.1, 20_000_000, 2e-9 / dtype.itemsize)
 
@@ -54,7 +55,7 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
     return genotypes.join_variants([_fileset(stem, dtype) for stem in stems], request)
 
 
-def _fileset(stem: Location, dtype: np.dtype[np.int8 | np.float32]) -> Source:
+def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
     finding.check_local(stem, "A PLINK fileset")
     bed, bim, fam = files = tuple(replace(stem, url=stem.url + ending) for ending in (".bed", ".bim", ".fam"))
     for file in files:

@@ -127,7 +127,8 @@ def test_a_file_for_each_variable_and_one_for_the_areas(tmp_path):
     sst, wind = sea(20).assign_coords(height=2), sea(20, seed=1).rename("wind").assign_coords(height=10)
     split(sst, tmp_path, 10)
     split(wind, tmp_path, 7)
-    xr.full_like(sst[0], 2).drop_vars(["time", "height"]).rename("area").to_netcdf(tmp_path / "area.nc")
+    for name in ("area", "depth"):
+        xr.full_like(sst[0], 2).drop_vars(["time", "height"]).rename(name).to_netcdf(tmp_path / f"{name}.nc")
     model = pipeline.fit(tmp_path, n_components=2, weights="area")
     expected = reference(np.stack([sst, wind], axis=1), 2, weights=2)
     np.testing.assert_allclose(model.dataset.explained_variance, expected.variance, rtol=1e-6)
@@ -138,6 +139,11 @@ def test_a_file_for_each_step_with_a_scalar_time(tmp_path):
     for step in range(12):
         data[step].to_netcdf(tmp_path / f"{(step * 5) % 12}.nc")
     assert_matches(pipeline.fit(tmp_path, n_components=2), reference(data, 2))
+
+
+def test_julian_days_that_float32_could_not_tell_apart(tmp_path):
+    data = sea(6).assign_coords(time=2_458_000.5 + np.arange(6) / 4)
+    np.testing.assert_array_equal(opened(split(data, tmp_path, 1)).coords["time"], data.time)
 
 
 def test_a_file_for_each_member(tmp_path):

@@ -71,7 +71,10 @@ def test_a_missing_call_is_a_gap_under_any_scale(tmp_path, converted):
     path = write(tmp_path / "a", calls)
     if converted:
         pipeline.convert(path, path := tmp_path / "a.zarr")
-        assert_matches(pipeline.fit(path, **BINOMIAL), reference(standardised(calls), 3))
+        assert_matches(model := pipeline.fit(path, **BINOMIAL), reference(standardised(calls), 3))
+        swapped = write(tmp_path / "b", 2 - calls, sites().assign(a1="G", a2="A"))
+        for new in (path, swapped):
+            np.testing.assert_allclose(model.transform(new), model.dataset.scores, atol=1e-4)
     filled = np.where(np.isnan(calls), np.nanmean(calls, axis=0), calls)
     assert_matches(pipeline.fit(path, missing="mean", n_components=3), reference(filled, 3))
     with pytest.raises(InputError, match="missing"):
@@ -101,6 +104,20 @@ def test_select_by_files_of_ids_and_chromosome(tmp_path):
     write(tmp_path / "a", calls)
     model = pipeline.fit(tmp_path / "a", select=select, **BINOMIAL)
     assert_matches(model, reference(standardised(calls[::2, sites().chr.between(2, 10)]), 3))
+
+
+def test_update_and_reconstruct(tmp_path):
+    calls = np.nan_to_num(cohort(), nan=1)
+    ids = [f"f {number}" for number in range(61)]
+    first = pipeline.fit(
+        write(tmp_path / "a", calls[:40], ids=ids[:40]), scale="binomial", n_components=3, updatable=True
+    )
+    model = first.update(write(tmp_path / "b", calls[40:], ids=ids[40:]))
+    np.testing.assert_allclose(model.dataset.explained_variance, reference(standardised(calls), 3).variance, rtol=1e-6)
+    with pytest.raises(InputError, match="coded alike"):
+        first.update(write(tmp_path / "c", 2 - calls[40:], sites().assign(a1="G", a2="A"), ids[40:]))
+    every_mode = pipeline.fit(tmp_path / "b.bed", scale="binomial", n_components=20)
+    np.testing.assert_allclose(every_mode.reconstruct(), calls[40:], atol=1e-4)
 
 
 def test_ids_that_repeat_between_families(tmp_path):
