@@ -17,6 +17,8 @@ from pipeline.runtime.jobs import Job
 from pipeline.runtime.segments import Cancelled, Work, merge_partials, segment_tasks
 from pipeline.store.checkpoints import Checkpoints
 
+_LARGE_BYTES = 8_000_000  # of a partial, from which those freed in each thread's heap add up
+
 
 class _Gate:
     def __init__(self) -> None:
@@ -48,33 +50,44 @@ class ThreadRuntime(Runtime):
             machine.blas().limit(limits=max(1, self.budget.threads // threads)),
             ThreadPoolExecutor(threads, initializer=hold_buffers) as pool,
         ):
-            keys = _merge_in_order(graph, segments, threads + (threads > 1), advance)
+            total = _Total(advance)
+            last = _merge_in_order(graph, segments, threads + (threads > 1), total)
             try:
-                total = dask.threaded.get(graph, keys, pool=pool)[0]
+                dask.threaded.get(graph, last, pool=pool)
             finally:
                 gate.stopped.set()
         release_free_memory()
-        return total
+        value, total.value = total.value, None
+        return value
 
 
-def _merge_in_order(
-    graph: dict[Any, Any], segments: list[tuple[str, int]], window: int, advance: Callable[[], None]
-) -> list[Any]:
+class _Total:
+    """Held outside the graph, whose scheduler would keep several running totals alive."""
+
+    def __init__(self, advance: Callable[[], None]) -> None:
+        self.advance = advance
+        self.value: Any = None
+
+    def take(self, work: Work, partial: Any, *earlier: None) -> None:
+        self.value = merge_partials(work, self.value, partial) if earlier else partial
+        if work.job.partial_bytes > _LARGE_BYTES:
+            release_free_memory()
+        self.advance()
+
+
+def _merge_in_order(graph: dict[Any, Any], segments: list[tuple[str, int]], window: int, total: _Total) -> Any:
     """Add a chain of merges, and hold each fold back until the one `window` places before it is merged.
 
     A tree would bound memory only softly. The chain also makes the sums independent of the thread count.
-    Returns the key of the total, then keys that only report progress.
+    Returns the last merge's key.
     """
-    total: Any = segments[0]
     for number, key in enumerate(segments):
         if number >= window:
             fold = graph[key]
-            graph[key] = Task(key, _after, TaskRef(("merged", number - window)), fold.func, *fold.args)
-        if number:
-            before, total = total, ("merge", number)
-            graph[total] = Task(total, merge_partials, TaskRef("work"), TaskRef(before), TaskRef(key))
-        graph["merged", number] = Task(("merged", number), _after, TaskRef(total), advance)
-    return [total, *(("merged", number) for number in range(len(segments)))]
+            graph[key] = Task(key, _after, TaskRef(("merge", number - window)), fold.func, *fold.args)
+        earlier = [TaskRef(("merge", number - 1))] if number else []
+        graph["merge", number] = Task(("merge", number), total.take, TaskRef("work"), TaskRef(key), *earlier)
+    return "merge", len(segments) - 1
 
 
 def _after(_: object, function: Callable[..., Any], *arguments: Any) -> Any:
