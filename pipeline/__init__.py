@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from pipeline.errors import AccuracyWarning, PipelineError, PipelineWarning
 
 if TYPE_CHECKING:
-    from pipeline.api import convert, fit, load, plan, run
+    from pipeline.api import convert, fit, load, plan, run, verify
+    from pipeline.estimator import PCA as PCA
     from pipeline.model import Model
     from pipeline.plans import Plan
 
@@ -22,17 +23,19 @@ __all__ = [
     "load",
     "plan",
     "run",
+    "verify",
 ]
 
-_HOMES = {"Model": "model", "Plan": "plans"}
+# PCA is not in __all__, since it needs scikit-learn and `import *` must work without.
+_HOMES = {"Model": "model", "PCA": "estimator", "Plan": "plans"}
 
 
 def __getattr__(name: str) -> Any:
     # The numerical stack takes a second to import, and `pca --help` needs none of it.
-    if name not in __all__:
+    if name not in __all__ and name not in _HOMES:
         raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
     return getattr(import_module(f"pipeline.{_HOMES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:
-    return list(__all__)
+    return sorted({*__all__, *_HOMES})

@@ -7,13 +7,15 @@ from typing import Any
 import xarray as xr
 
 from pipeline import converting
+from pipeline.analysis.checks import Audit
 from pipeline.config import is_config, read_config
+from pipeline.errors import SettingsError
 from pipeline.fitting import run as fitting
 from pipeline.location import Location
 from pipeline.model import Model
 from pipeline.plans import Plan
 from pipeline.result import open_result
-from pipeline.settings import CONVERT, parse
+from pipeline.settings import CONVERT, RESOURCES, parse
 
 _Path = str | os.PathLike[str]
 
@@ -44,6 +46,20 @@ def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model
 def convert(input: Any, output: _Path, **settings: Any) -> xr.Dataset:
     """Write any input as a labelled Zarr store that is chunked for PCA, and open it."""
     return converting.convert(parse({**settings, "input": input, "output": output}, CONVERT))
+
+
+def verify(result: Model | _Path, input: Any = None, **settings: Any) -> Audit:
+    """Audit a result against its input, which defaults to the one that it names. Takes the resource settings.
+
+    The audit is true if no check failed, and prints as a table.
+    """
+    from pipeline.analysis import audit
+
+    if "output" in settings:
+        raise SettingsError("The setting 'output' does not apply here: an audit writes nothing.")
+    request = parse({**settings, "input": input}, RESOURCES)
+    model = result if isinstance(result, Model) else load(result, request.storage_options)
+    return audit.verify(model._result, request)
 
 
 def _configured(config: _Path, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import xarray as xr
 
 from pipeline import memory
 from pipeline import settings as declared
+from pipeline.analysis import features, rotation, samples, significance
+from pipeline.analysis.modes import is_rotated, require_unrotated
 from pipeline.applying.reconstruct import reconstruct
 from pipeline.applying.transform import transform
 from pipeline.errors import SettingsError
@@ -20,6 +22,8 @@ from pipeline.sources.base import Source
 
 if TYPE_CHECKING:
     from pipeline.plots import Plots
+
+_READING = ("storage_options", "memory_limit", "scratch")  # all that a lazy result takes of the resources
 
 
 class Model:
@@ -33,9 +37,10 @@ class Model:
         """Components, scores, variances and statistics, with the input's labels."""
         return for_users(self._result.dataset)
 
-    def transform(self, new_data: Any, **settings: Any) -> xr.DataArray:
-        """The scores of new samples: lazy, or written first if `output` is given.
+    def transform(self, new_data: Any, **settings: Any) -> Any:
+        """The scores of new samples as a DataArray: lazy, or written first if `output` is given.
 
+        If `output` is a table (.csv, .tsv or .parquet), its path is returned instead.
         Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.
         """
         return transform(self._result, declared.parse({**settings, "input": new_data}, declared.TRANSFORM))
@@ -57,7 +62,82 @@ class Model:
 
         Takes `output`, `variables`, `select`, `scores` and the resource settings.
         """
+        require_unrotated(self._result, "An update")
         return Model(update(self._result, declared.parse({**settings, "input": new_data}, declared.UPDATE)))
+
+    def north(self, effective_samples: float | Literal["auto"] | None = None) -> xr.Dataset:
+        """North's rule: each mode's `eigenvalue_error`, and whether it is `separated` from its neighbours.
+
+        Samples count as independent, unless `effective_samples` is a number, or "auto" to estimate one for each
+        mode from the lag-1 autocorrelation of its scores.
+        """
+        require_unrotated(self._result, "North's rule")
+        return significance.north(self._result, effective_samples)
+
+    def parallel_analysis(
+        self, data: Any = None, *, permutations: int = 39, alpha: float = 0.05, seed: int = 0, **settings: Any
+    ) -> xr.Dataset:
+        """Which modes are `significant`: larger than those of the data with each feature shuffled on its own.
+
+        `data` is the fitted input, and defaults to the one that the result names. Each permutation costs about
+        one fit. Takes the resource settings.
+        """
+        from pipeline.analysis.permutation import parallel_analysis
+
+        request = _request(data, settings, declared.RESOURCES)
+        return parallel_analysis(self._result, permutations, alpha, seed, request)
+
+    def rotate(
+        self,
+        method: Literal["varimax", "promax"] = "varimax",
+        modes: int | None = None,
+        *,
+        power: float = 4,
+        normalize: bool = True,
+        **settings: Any,
+    ) -> "Model":
+        """A new model of the leading `modes`, rotated so that each loads on few features.
+
+        `power` is that of promax, and `normalize` gives each feature the same say (Kaiser's normalisation).
+        With `output` the result is written there; without, it is held in memory. Takes the resource settings.
+        """
+        request = declared.parse(settings, declared.RESOURCES)
+        return Model(rotation.rotate(self._result, method, modes, power, normalize, request))
+
+    def patterns(self) -> xr.DataArray | xr.Dataset:
+        """Each mode in the input's units, for a score of one standard deviation. A Dataset for several variables."""
+        return features.patterns(self._result)
+
+    def correlations(self, data: Any = None, **settings: Any) -> xr.DataArray | xr.Dataset:
+        """The correlation of each feature with each mode's scores. A Dataset for several variables.
+
+        It follows from the result alone, and is NaN where the weight is 0. It is measured on the fitted input
+        instead if that is given as `data`, or if the fit was not centred.
+        """
+        return features.correlations(self._result, _request(data, settings, _READING))
+
+    def whitened_scores(self, scores: xr.DataArray | None = None, modes: int | None = None) -> xr.DataArray:
+        """The model's scores, or some from `transform`, scaled to unit variance and no correlation."""
+        return samples.whitened(self._result, scores, modes)
+
+    def hotelling_t2(self, scores: xr.DataArray | None = None, modes: int | None = None) -> xr.DataArray:
+        """Each sample's squared Mahalanobis distance within the leading `modes`: large for an extreme sample."""
+        return samples.hotelling(self._result, scores, modes)
+
+    def reconstruction_error(self, data: Any = None, modes: int | None = None, **settings: Any) -> xr.DataArray:
+        """Each sample's squared distance from the leading `modes`, lazily: large for a sample of another kind.
+
+        `data` is anything that `transform` takes, and defaults to the input that the result names. Takes
+        `variables`, `select` and `missing`.
+        """
+        request = _request(data, settings, ("variables", "select", "missing", *_READING))
+        return samples.reconstruction_error(self._result, modes, request)
+
+    def clusters(
+        self, n_clusters: int, scores: xr.DataArray | None = None, modes: int | None = None, *, seed: int = 0
+    ) -> xr.Dataset:
+        """K-means of the scores in the leading `modes`: each sample's `label` and each cluster's `centre`."""
+        return samples.clusters(self._result, n_clusters, scores, modes, seed)
 
     def save(self, path: str | os.PathLike[str], **settings: Any) -> "Model":
         """Write a copy, and return it. Takes `overwrite` and the other resource settings."""
@@ -103,7 +183,18 @@ class Model:
     def __repr__(self) -> str:
         dataset = self._result.dataset
         attrs, share = dataset.attrs, float(dataset["explained_variance_ratio"].sum())
+        kind = "modes"
+        if is_rotated(self._result):  # the shares of oblique modes do not add up
+            kind = f"{self._result.info('rotation')['method']} modes"
+            share = float(self._result.state["explained_variance_ratio"].sum())
         return (
-            f"<Model: {dataset.sizes[MODE]} modes hold {share:.1%} of the variance of {attrs['n_samples']:,} samples × "
-            f"{attrs['n_features']:,} features{'' if attrs['converged'] else '; tolerance missed'}>"
+            f"<Model: {dataset.sizes[MODE]} {kind} hold {share:.1%} of the variance of {attrs['n_samples']:,} samples "
+            f"× {attrs['n_features']:,} features{'' if attrs['converged'] else '; tolerance missed'}>"
         )
+
+
+def _request(data: Any, settings: dict[str, Any], allowed: tuple[str, ...]) -> declared.Settings:
+    """For an analysis that reads data and writes nothing."""
+    if "output" in settings:
+        raise SettingsError("The setting 'output' does not apply here. Save what is returned with to_zarr.")
+    return declared.parse({**settings, "input": data}, allowed)

@@ -36,7 +36,7 @@ def lazy_scores(projection: Projection, budget: Budget) -> Any:
     projector.holds_model = fits and projection.model_bytes <= _HELD_MODEL_BYTES
 
     sums = da.stack([_sums(projector, number, part, rows) for number, part in enumerate(parts)])
-    grid = Grid((*rows.axes, Axis.regular(projector.modes, projector.modes)))
+    grid = Grid((*rows.axes, Axis.regular(projector.outputs, projector.outputs)))
     dtype, design = projection.dtype, projection.own_climatology
 
     def finish(place: tuple[int, ...], block: Array) -> Array:

@@ -56,7 +56,13 @@ class Projection:
         return scan.read_bytes + reshaped + tile + model + 4 * 8 * rows * projector.width
 
 
-def prepare(source: Source, result: Result, settings: Settings) -> Projection:
+def unmixing_of(result: Result) -> Array | None:
+    """U of a rotated result: its components @ U are the principal ones, and their scores @ U.T are its own."""
+    return np.linalg.inv(result.state["mixing"].to_numpy()) if "rotation" in result.dataset.attrs else None
+
+
+def prepare(source: Source, result: Result, settings: Settings, modes: int | None = None) -> Projection:
+    """`modes` keeps only so many leading modes, which must not be rotated."""
     conformed = conform(source, result, settings)
     data, fitted = conformed.data, result.settings
     check_names(data)
@@ -67,16 +73,18 @@ def prepare(source: Source, result: Result, settings: Settings) -> Projection:
             f"anomalies in transform cannot be combined with missing: {missing}, whose fill comes from the "
             "fit. Use missing: drop or error."
         )
-    models = tuple(VariableModel.of(result, name, conformed.present or {}) for name in result.variables)
+    leading, unmixing = slice(0, modes or result.dataset.sizes[MODE]), unmixing_of(result)
+    indexers = {**(conformed.present or {}), **({MODE: leading} if modes else {})}
+    models = tuple(replace(VariableModel.of(result, name, indexers), unmixing=unmixing) for name in result.variables)
     if own:  # the fit's climatology would only be removed again, and may lack these groups
         models = tuple(
             replace(each, baseline=each.baseline.isel({each.baseline.dims[0]: slice(0, 1)})) for each in models
         )
         fitted = fitted.model_copy(update={"anomalies": None, "base_period": None})
     design = design_for(data, fitted, result.info("regression"))
-    variance = result.dataset["explained_variance"].to_numpy()
-    shrinkage = np.zeros(len(variance))
-    shrinkage[: len(result.info("shrinkage"))] = result.info("shrinkage")
+    principal = result.dataset["explained_variance"] if unmixing is None else result.state["explained_variance"]
+    variance = principal.to_numpy()[leading]
+    shrinkage = np.append(result.info("shrinkage"), np.zeros(len(variance)))[leading]
     single = np.result_type(data.layout.dtype, np.float32) == np.float32 and data.layout.nbytes > 1e8
     dtype = np.dtype(np.float32 if single and design is None and variance[0] < 1e4 * variance[-1] else np.float64)
     projector = Projector(
@@ -85,7 +93,7 @@ def prepare(source: Source, result: Result, settings: Settings) -> Projection:
     if conformed.present:
         slices = (model.read(box) for model in models for _, box in model.runs(whole(model.mean.shape)))
         projector.absent_gram = np.eye(len(variance)) - sum(each.components.T @ each.components for each in slices)
-    labels = {MODE: result.dataset[MODE].variable.compute(), **data.labels(data.layout.sample_dims)}
+    labels = {MODE: result.dataset[MODE].variable.compute()[leading], **data.labels(data.layout.sample_dims)}
     attrs = dict(result.dataset["scores"].attrs) if "scores" in result.dataset else {}
     return Projection(data, projector, own, labels, attrs)
 

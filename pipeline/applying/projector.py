@@ -40,6 +40,7 @@ class VariableModel:
     factor: Field
     baseline: Field
     slope: Field | None
+    unmixing: Array | None = None  # turns rotated components back into orthonormal ones
 
     @classmethod
     def of(cls, result: Result, variable: str, indexers: Mapping[str, Positions]) -> "VariableModel":
@@ -91,9 +92,10 @@ class VariableModel:
 
         live = ~np.isnan(self.mean.read(box)).ravel()
         slope = np.zeros(len(live)) if self.slope is None else rows(self.slope)[0]
+        components = rows(self.components).T
         return Slice(
             live,
-            rows(self.components).T,
+            components if self.unmixing is None else components @ self.unmixing,
             rows(self.factor)[0],
             rows(self.mean)[0],
             rows(self.baseline),
@@ -107,6 +109,8 @@ class Projector:
     A sample's sums are its scores, its count of values, its count of gaps, one gap's column (plus 1), and,
     when gaps are filled from the modes, the components' Gram matrix over those gaps.
     """
+
+    takes_sparse = True
 
     def __init__(
         self,
@@ -123,6 +127,7 @@ class Projector:
         self.models, self.design, self.missing, self.genotypes = models, design, missing, genotypes
         self.dtype, self.shrinkage, self.flipped = dtype, shrinkage, flipped
         self.modes = models[0].components.shape[0]
+        self.outputs = self.modes  # numbers that `scores` gives for each sample
         self.width = self.modes + 3 + self.modes**2 * (missing == "iterate")
         self.absent_gram = np.zeros((self.modes, self.modes))  # over fitted features that the data lacks
         self.holds_model = False
@@ -147,7 +152,8 @@ class Projector:
         block = layout.as_matrix(field, values)
         rows = self.design.rows(samples) if self.design else None
         sums = np.zeros((block.shape[0], self.width))
-        stays_sparse = rows is None and self.flipped is None and sparse.stays_sparse(block, self.genotypes)
+        plain = self.takes_sparse and rows is None and self.flipped is None
+        stays_sparse = plain and sparse.stays_sparse(block, self.genotypes)
         for run, inner in self.models[part].runs(features):
             model, directions = self._slice(part, inner)
             some = block if run.stop - run.start == block.shape[1] else block[:, run]
@@ -180,7 +186,8 @@ class Projector:
         directions: Array,
         rows: Rows | None,
         numbers: Array,
-    ) -> None:
+    ) -> Array:
+        """Returns the tile without its baseline."""
         values = buffer("tile", raw.shape, self.dtype)
         subtract(raw, model.mean, gaps, values)  # so a gap holds the mean
         level = model.baseline - model.mean
@@ -197,8 +204,10 @@ class Projector:
             if self.missing == "iterate":
                 holes = np.broadcast_to(holes, raw.shape)
                 values[holes] = 0
-                sums[:, modes + 3 :] += overlap_in_gaps(holes, model.components, model.components).reshape(len(raw), -1)
+                overlap = overlap_in_gaps(holes, model.components, model.components)
+                sums[:, modes + 3 : modes + 3 + modes**2] += overlap.reshape(len(raw), -1)
         sums[:, :modes] += values @ directions
+        return values
 
     def merge(self, first: Array, second: Array) -> Array:
         merged: Array = first + second
@@ -207,9 +216,15 @@ class Projector:
 
     def scores(self, sums: Array, samples: Box) -> Array:
         """From the sums over all features, for this box of samples."""
-        modes = self.modes
         sums = sums.reshape(-1, self.width)
-        scores, empty = sums[:, :modes].copy(), sums[:, modes] == 0
+        absent = self._left_out(sums, samples)
+        scores = self._solve(sums)
+        scores[absent] = np.nan
+        return scores.reshape(*shape_of(samples), self.outputs)
+
+    def _left_out(self, sums: Array, samples: Box) -> Array:
+        modes = self.modes
+        empty = sums[:, modes] == 0
         gappy = (sums[:, modes + 1] > 0) & ~empty
         if self.missing == "error" and gappy.any():
             first = np.flatnonzero(gappy)[:1]
@@ -219,6 +234,12 @@ class Projector:
                 f"The data has at least {int(sums[gappy, modes + 1].sum()):,} gaps where the fit had values, such as "
                 f"in {where}. Set missing to mean, drop or iterate."
             )
+        left_out: Array = empty | (gappy & (self.missing == "drop"))
+        return left_out
+
+    def _solve(self, sums: Array) -> Array:
+        modes = self.modes
+        scores = sums[:, :modes].copy()
         # Least squares on the features present, so that scores do not shrink with the absent ones.
         present = np.eye(modes) - self.absent_gram
         if self.missing == "iterate":
@@ -226,8 +247,43 @@ class Projector:
             scores = np.linalg.solve(system, scores[:, :, None])[:, :, 0]
         elif self.absent_gram.any():
             scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
-        scores[empty | (gappy & (self.missing == "drop"))] = np.nan
-        return scores.reshape(*shape_of(samples), modes)
+        unmixing = self.models[0].unmixing
+        return scores if unmixing is None else scores @ unmixing.T
+
+
+class ErrorProjector(Projector):
+    """In place of a sample's scores, its squared distance from the modes, over the features that it has.
+
+    That is its sum of squares less that of its projection, so the data is read once, in any order.
+    """
+
+    takes_sparse = False
+
+    def __init__(self, like: Projector) -> None:
+        # No fill is wanted, only the Gram matrix over the gaps that `iterate` gathers.
+        missing = "iterate" if like.missing == "mean" else like.missing
+        double = np.dtype(np.float64)
+        super().__init__(
+            like.data, like.models, like.design, missing, like.genotypes, double, like.shrinkage, like.flipped
+        )
+        self.absent_gram, self.outputs, self.width = like.absent_gram, 1, self.width + 1
+
+    def _add(self, sums: Array, raw: Array, gaps: Gaps, model: Slice, *rest: Any) -> Array:  # type: ignore[override]
+        values = super()._add(sums, raw, gaps, model, *rest)
+        sums[:, -1] += np.square(values, out=values) @ model.factor**2
+        return values
+
+    def _solve(self, sums: Array) -> Array:
+        modes = self.modes
+        products, present = sums[:, :modes], np.eye(modes) - self.absent_gram
+        scores = products @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
+        if self.missing == "iterate":
+            gappy = sums[:, modes + 1] > 0
+            systems = present - sums[gappy, modes + 3 : -1].reshape(-1, modes, modes)
+            inverses = np.linalg.pinv(systems, rcond=1e-10, hermitian=True)
+            scores[gappy] = np.einsum("ijk,ik->ij", inverses, products[gappy])
+        errors: Array = np.maximum(sums[:, -1] - np.einsum("ij,ij->i", products, scores), 0)
+        return errors[:, None]
 
 
 def reconstructed(model: VariableModel, scores: Array, rows: Rows | None, features: Box, out: Array) -> None:

@@ -165,3 +165,35 @@ def export(result: str, output: str, what: Any, **options: Any) -> None:
     values = given(options)
     load(result, values).export(output, what, **values)
     say(f"Wrote {output}")
+
+
+@main.command()
+@click.argument("result")
+@click.argument("output")
+@click.option("--method", type=click.Choice(["varimax", "promax"]), default="varimax", help="Default: varimax.")
+@click.option("--modes", type=int, metavar="COUNT", help="How many leading modes to rotate and keep. Default: all.")
+@click.option("--power", type=float, default=4, metavar="NUMBER", help="Of promax. Default: 4.")
+@click.option("--normalize/--no-normalize", default=True, help="Give each feature the same say. Default: on.")
+@settings_options(settings.RESOURCES)
+def rotate(
+    result: str, output: str, method: Any, modes: int | None, power: float, normalize: bool, **options: Any
+) -> None:
+    """Rotate the modes of RESULT so that each loads on few features, and write the new result to OUTPUT."""
+    values = given(options)
+    _conclude(load(result, values).rotate(method, modes, power=power, normalize=normalize, output=output, **values))
+
+
+@main.command()
+@click.argument("result")
+@click.option("--input", "inputs", metavar="INPUT", multiple=True, help="Default: the input that RESULT names.")
+@as_json
+@settings_options(name for name in settings.RESOURCES if name != "overwrite")
+def verify(result: str, inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Audit RESULT against its input, through code that shares no arithmetic with the fit.
+
+    Exits with 1 if a check fails: the result is damaged or wrong, or the input has changed.
+    """
+    audit = pipeline.verify(result, one_or_many(inputs) if inputs else None, **given(options))
+    click.echo(json.dumps(audit.as_dict(), indent=2) if as_json else str(audit))
+    if not audit.passed:
+        raise click.exceptions.Exit(1)

@@ -35,6 +35,7 @@ def summary(model: "Model") -> dict[str, Any]:
         "cumulative_ratio": list(accumulate(modes["explained_variance_ratio"])),
         **{name: json.loads(dataset.attrs[name]) for name in ("input", "sample_dims", "settings", "versions")},
         "variables": list(model._result.variables),
+        "rotation": json.loads(dataset.attrs.get("rotation", "null")),
     }
 
 
@@ -55,3 +56,6 @@ def print_modes(model: "Model") -> None:
         f"\n{facts['n_samples']:,} samples × {facts['n_features']:,} features; {facts['solver']} in {reads}; "
         f"tolerance {facts['settings']['tolerance']:g} {verdict}"
     )
+    if rotation := facts["rotation"]:
+        overlap = "; they overlap, so their ratios do not add up" if rotation["method"] == "promax" else ""
+        click.echo(f"The modes are rotated by {rotation['method']}{overlap}")

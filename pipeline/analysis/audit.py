@@ -1,0 +1,78 @@
+"""`verify`: a result, checked against its input by code that shares no arithmetic with the fit."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pipeline.analysis.audit_modes import check_modes
+from pipeline.analysis.audit_preparation import check_preparation
+from pipeline.analysis.blocks import computing
+from pipeline.analysis.checks import Audit, Check
+from pipeline.analysis.inputs import arranged, has_changed, is_updated, open_fitted
+from pipeline.analysis.prepared import Prepared
+from pipeline.errors import listing, require
+from pipeline.grid import Array, Grid
+from pipeline.layout import Data
+from pipeline.result import MODE, Result
+from pipeline.selection import are_dates
+from pipeline.settings import Settings
+
+_LABELS_AT_ONCE = 200_000
+
+
+def verify(result: Result, settings: Settings) -> Audit:
+    require("sklearn", "ml")  # before the long work; dask-ml itself is loaded only if it is needed
+    source = open_fitted(result, settings)
+    changed = has_changed(result, source)
+    if changed is None:
+        fingerprint = Check("fingerprint", "skipped", "not the files that the result names; judged by its values")
+    else:
+        fingerprint = Check.that("fingerprint", not changed, "the input's files have the same names, sizes and times")
+    data = arranged(source, result, settings)
+    prepared = Prepared(result, data)
+    with computing(settings, prepared.phase, "The audit") as runtime, warnings.catch_warnings():
+        # Damage shows as NaN or infinity, which fails its check.
+        warnings.filterwarnings("ignore", "invalid value|overflow|divide by zero", RuntimeWarning)
+        runtime.check_visible(data.source.files, {})
+        spare = runtime.budget.memory_bytes - prepared.phase.peak(1, bool(runtime.budget.workers))
+        preparation, sizes = check_preparation(prepared)
+        return Audit((fingerprint, _check_labels(result, data), *preparation, *check_modes(prepared, sizes, spare)))
+
+
+def _check_labels(result: Result, data: Data) -> Check:
+    def differing() -> Iterator[str]:
+        if not np.array_equal(result.dataset[MODE], np.arange(1, result.dataset.sizes[MODE] + 1)):
+            yield MODE
+        if is_updated(result):  # its features were matched by label, and its samples are those of one batch
+            return
+        for name, stored in result.dataset.coords.variables.items():
+            if name != MODE and not _same_labels(stored, data.source.coords.get(str(name))):
+                yield str(name)
+
+    names = list(differing())
+    return Check.that("labels", not names, f"differ: {listing(names)}" if names else "those of the input")
+
+
+def _same_labels(stored: xr.Variable, given: xr.Variable | None) -> bool:
+    if given is None or stored.sizes != given.sizes:
+        return False
+    given, grid = given.transpose(*stored.dims), Grid.of_cells(stored.shape, _LABELS_AT_ONCE)
+    for box in map(grid.box, range(grid.count)):
+        first, second = (_comparable(each[box], stored.dtype != given.dtype) for each in (stored, given))
+        if not np.array_equal(first, second, equal_nan=first.dtype.kind in "fmM" and second.dtype.kind in "fmM"):
+            return False
+    return True
+
+
+def _comparable(labels: xr.Variable, types_differ: bool) -> Array:
+    """Storing may change the type of dates and of text, and turns a missing text into an empty one."""
+    values = np.atleast_1d(labels.to_numpy())
+    if are_dates(labels) and values.dtype.kind == "O":
+        return np.array([each.isoformat() for each in values.flat], "M8[us]" if types_differ else str)
+    if values.dtype.kind in "biufmM":
+        return values.ravel()
+    text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+    return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).ravel()

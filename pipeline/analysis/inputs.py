@@ -1,0 +1,79 @@
+"""Opening again the data that a result was fitted on."""
+
+from dataclasses import replace
+
+from pipeline.applying.conforming import conform, open_like
+from pipeline.errors import InputError, listing
+from pipeline.layout import Data, arrange
+from pipeline.location import storage_errors
+from pipeline.result import Result
+from pipeline.session import scratch_until_exit
+from pipeline.settings import Settings
+from pipeline.sources import open_source
+from pipeline.sources.base import Request, Source
+
+
+def is_updated(result: Result) -> bool:
+    return "parent" in result.dataset.attrs
+
+
+def open_fitted(result: Result, settings: Settings) -> Source:
+    """`settings.input`, or else the input that the result names."""
+    if is_updated(result):
+        if settings.input is None:
+            raise InputError(
+                "This result was updated, and names only its last batch. Give all its samples together as the input."
+            )
+        return open_like(result, settings)
+    named, fitted = result.info("input"), result.settings
+    if settings.input is None and not named:
+        raise InputError("This result was fitted on data in memory, so it names no input. Give that data again.")
+    request = Request(fitted.variables, fitted.sample_dims, None, fitted.scale, settings.memory_limit)
+    try:
+        with storage_errors():
+            return open_source(named if settings.input is None else settings.input, request, settings.storage_options)
+    except InputError as error:
+        if settings.input is None:
+            raise InputError(f"{error} If the result's input has moved, give its new place as the input.") from None
+        raise
+
+
+def has_changed(result: Result, source: Source) -> bool | None:
+    """None where the fingerprint cannot tell: it holds the times of files, so a copy has another."""
+    named = result.info("input")
+    if is_updated(result) or not named or [str(each) for each in source.origin] != named:
+        return None
+    return bool(source.fingerprint() != result.dataset.attrs["fingerprint"])
+
+
+def readable(source: Source, settings: Settings) -> Source:
+    return source.stage(scratch_until_exit(settings)) if source.stage else source
+
+
+def arranged(source: Source, result: Result, settings: Settings) -> Data:
+    """The fitted samples and features, with the result's own order of dimensions."""
+    source = readable(source, settings)
+    data = conform(source, result, settings).data if is_updated(result) else arrange(source, result.settings)
+    found = {field.name: field for field in data.layout.fields}
+    if found.keys() != result.variables.keys():
+        raise InputError(f"The fit had the variables {listing(result.variables)}, but the input has {listing(found)}.")
+    fields = []
+    for name, field in found.items():
+        dims = tuple(result.variables[name]["dims"])
+        sizes = {dim: result.dataset.sizes.get(dim) for dim in dims}
+        if is_updated(result) or "scores" not in result.dataset:
+            sizes |= {dim: field.sizes.get(dim) for dim in result.sample_dims}
+        if field.sizes != sizes:
+            raise InputError(f"The fit's {name!r} had the sizes {sizes}, but the input has {field.sizes}.")
+        fields.append(field.transpose(dims))
+    return Data(data.source, replace(data.layout, sample_dims=result.sample_dims, fields=tuple(fields)))
+
+
+def unchanged_input(result: Result, settings: Settings) -> Data:
+    source = open_fitted(result, settings)
+    if settings.input is None and has_changed(result, source):
+        raise InputError(
+            f"{source.name} has been rewritten since the fit. Fit again, or give it explicitly if its values are "
+            "the same."
+        )
+    return arranged(source, result, settings)

@@ -1,0 +1,152 @@
+"""Parallel analysis (Horn, 1965) on permuted data (Buja and Eyuboglu, 1992).
+
+Each prepared feature is shuffled on its own, over all the samples in use. Shuffling within chunks would keep
+whatever differs between chunks, which in sorted data is the signal. So the prepared matrix is copied once to
+scratch, from where whole columns are cheap to read, and each trial is an ordinary fit of those, shuffled.
+"""
+
+import math
+from numbers import Real
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+from pipeline.analysis.blocks import computing
+from pipeline.analysis.inputs import unchanged_input
+from pipeline.analysis.modes import leading_count, require_unrotated, whole_number
+from pipeline.analysis.prepared import Prepared
+from pipeline.errors import SettingsError
+from pipeline.fitting.run import run
+from pipeline.grid import Array, Axis, Grid, Index
+from pipeline.layout import arrange
+from pipeline.location import Location
+from pipeline.matrix.regression import Design, Rows
+from pipeline.progress import display
+from pipeline.result import MODE, Result
+from pipeline.runtime import jobs
+from pipeline.runtime.lazy import by_place
+from pipeline.session import open_session
+from pipeline.settings import RESOURCES, Settings
+from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.store.spool import Spool
+from pipeline.store.workspace import open_workspace
+
+_TOLERANCE = 1e-4  # of a trial's eigenvalues, which differ far more from trial to trial
+_HELD_BYTES = 16_000_000  # of a trial's components, which nothing reads; larger ones go to scratch
+
+
+def parallel_analysis(result: Result, permutations: int, alpha: float, seed: int, settings: Settings) -> xr.Dataset:
+    require_unrotated(result, "Parallel analysis")
+    if not isinstance(alpha, Real) or not 0 < alpha < 1:
+        raise SettingsError(f"alpha must lie between 0 and 1, not {alpha!r}.")
+    whole_number(f"With alpha {alpha:g}, permutations", permutations, math.ceil(1 / alpha - 1 - 1e-9))
+    whole_number("seed", seed, 0)
+    prepared, count = Prepared(result, unchanged_input(result, settings)), leading_count(result, None)
+    variance = result.dataset["explained_variance"].to_numpy()
+    unit = math.sqrt(variance[0])  # keeps any data within the range of float32
+    null = np.zeros((permutations, len(variance)))
+    with (
+        computing(settings, prepared.phase, "Parallel analysis") as runtime,
+        open_workspace(settings, prepared.data.source.files) as workspace,
+    ):
+        prepared.require_fitted_samples()
+        runtime.check_visible(prepared.data.source.files, {"scratch": workspace.scratch})
+        columns = _spooled(prepared, unit, workspace.spools)
+        resources = {name: getattr(settings, name) for name in RESOURCES}
+        if client := getattr(runtime, "client", None):  # one cluster for all the trials
+            resources |= {"workers": None, "scheduler": client.scheduler.address}
+        if 8 * count * columns.shape[1] > _HELD_BYTES:
+            resources |= {"output": (workspace.scratch / "trial").url, "overwrite": True}
+        center = result.settings.center
+        trial = Settings(n_components=count, center=center, scores=False, tolerance=_TOLERANCE, **resources)
+        with display.get()("Permutations", permutations) as advance:
+            for number in range(permutations):
+                null[number, :count] = unit**2 * _eigenvalues(_Shuffled(columns, prepared, (seed, number)), trial)
+                advance()
+    return _verdict(variance, null, alpha)
+
+
+def _spooled(prepared: Prepared, unit: float, folder: Location) -> Field:
+    matrix = prepared.matrix / unit
+    samples, features = matrix.shape
+    # An uncentred feature may vary by less than float32 resolves at its mean.
+    dtype = np.dtype(np.float32 if prepared.settings.center else np.float64)
+    panels = Grid.regular(matrix.shape, (samples, min(features, jobs.LARGEST_BLOCK // (32 * samples))))
+    spool = Spool(folder / "prepared", Grid(tuple(map(Axis.of_lengths, matrix.chunks))), panels, dtype)
+
+    def write(place: tuple[int, ...], block: Array) -> Array:
+        spool.put(place, block)
+        return np.zeros((1, 1), bool)
+
+    da.compute(by_place("spool", write, Grid.regular(matrix.numblocks, (1, 1)), bool, matrix))
+    return spool.as_field("data", ("sample", "feature"))
+
+
+class _Shuffled(Reader):
+    """The columns of the samples in use, each in an order of its own. The seed and the panel fix that order."""
+
+    def __init__(self, columns: Field, prepared: Prepared, seed: tuple[int, int]) -> None:
+        self.columns, self.seed, self.live = columns, seed, prepared.census[0]
+        self.regression: tuple[Design, Rows] | None = None
+        if prepared.settings.anomalies or prepared.settings.detrend:
+            rows = Rows(
+                prepared.group[self.live], prepared.time[self.live], prepared.in_base[self.live], prepared.groups
+            )
+            self.regression = Design((), tuple(range(prepared.groups))), rows
+        self.chunks = Grid((Axis.regular(prepared.n_samples, prepared.n_samples), columns.chunks.axes[1]))
+        work = columns.chunks.cells * (32 if self.regression else 3 * columns.dtype.itemsize)
+        self.cost = ReadCost(work + 100 * len(self.live) * bool(self.regression), seconds_per_byte=4e-9)
+
+    def read(self, index: Index, out: Array) -> Array:
+        for (_, number), within, target in self.chunks.split(index):
+            out[target] = self._panel(number)[within]
+        return out
+
+    def _panel(self, number: int) -> Any:
+        lines = np.ascontiguousarray(self.columns.read(self.columns.chunks.box(number))[self.live].T)
+        np.random.default_rng([*self.seed, number]).permuted(lines, axis=1, out=lines)
+        return lines.T if self.regression is None else _regressed(lines.T.astype(float), *self.regression)
+
+
+def _regressed(values: Array, design: Design, rows: Rows) -> Array:
+    """Shuffling hands back the degrees of freedom that the regression took, which would flatter every mode.
+
+    So it is run again, and each feature is restored to its variance.
+    """
+    mean = values.mean(axis=0)
+    values -= mean
+    before = np.linalg.norm(values, axis=0)
+    fit = design.solve(rows.sums(values, np.ones(len(values), bool)))
+    rows.remove(values, fit.level, fit.slope)
+    after = np.linalg.norm(values, axis=0)
+    values *= before / np.where(after > 1e-8 * before, after, np.inf)
+    values += mean
+    return values
+
+
+def _eigenvalues(shuffled: _Shuffled, settings: Settings) -> Array:
+    columns = shuffled.columns
+    field = Field(columns.name, columns.dims, shuffled.chunks, columns.dtype, shuffled)
+    source = Source("the permuted data", {field.name: field}, {})
+    with open_session(source, settings, "permutation", repeatable=False) as session:
+        return run(session, arrange(source, settings), settings).dataset["explained_variance"].to_numpy()
+
+
+def _verdict(variance: Array, null: Array, alpha: float) -> xr.Dataset:
+    """The data counts as one more permutation, which makes the test exact for the first mode."""
+    trials = len(null)
+    reached = null * (1 + _TOLERANCE) >= variance
+    allowed = math.floor(alpha * (trials + 1) + 1e-9)  # trials that may reach a real mode, the data included
+    return xr.Dataset(
+        {
+            "explained_variance": (MODE, variance),
+            "threshold": (MODE, np.sort(null, axis=0)[-allowed]),
+            "p_value": (MODE, (1 + reached.sum(axis=0)) / (trials + 1)),
+            "significant": (MODE, np.logical_and.accumulate(reached.sum(axis=0) < allowed)),
+            "permuted_variance": (("permutation", MODE), null),
+        },
+        {MODE: np.arange(1, len(variance) + 1)},
+        {"alpha": alpha},
+    )
