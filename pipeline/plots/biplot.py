@@ -37,6 +37,8 @@ def draw_arrows(ax: Axes, scores: Cells, loadings: Mapping[str, Cells], rows: Se
         while any((np.abs(place - other) < (0.04 * len(name) * reach, 0.08 * reach)).all() for other in taken):
             place = place + np.array([0, np.copysign(0.02 * reach, tip[1])])
         taken.append(place)
+        if np.hypot(*(place - tip)) > 0.1 * reach:
+            ax.plot(*np.transpose([tip, place]), ":", color=RED, linewidth=0.6)
         side = "bottom" if tip[1] > 0 else "top"
         ax.text(place[0], place[1], literal(name, 30), ha="center", va=side, in_layout=False, **_LETTERING)
         ax.update_datalim([place * (1.25, 1.1)])

@@ -165,6 +165,8 @@ def _label(cells: Cells, color: Any) -> tuple[str, xr.Variable]:
     if isinstance(color, str):
         varying = {name: each for name, each in cells.labels.items() if each.ndim}
         return color, varying[color] if color in varying else labels_for(Source("", {}, varying), color, "color")
+    if isinstance(color, xr.Dataset | pd.DataFrame):
+        raise SettingsError(f"color takes one variable. Choose from: {listing(color)}.")
     name = str(getattr(color, "name", None) or "")
     if (
         isinstance(color, pd.Series)
@@ -180,13 +182,24 @@ def _label(cells: Cells, color: Any) -> tuple[str, xr.Variable]:
     if not color.dims or not set(color.dims) <= set(cells.dims):
         raise SettingsError(f"color must lie along the samples ({listing(cells.dims)}), not ({listing(color.dims)}).")
     for dim in map(str, color.dims):
-        if dim in color.indexes and dim in cells.labels:
-            color = _aligned(color, dim, pd.Index(cells.labels[dim].to_numpy()))
+        if dim in color.indexes:
+            color = _aligned(color, dim, _identifiers(cells, dim, color.indexes[dim]))
         elif color.sizes[dim] != cells.field.sizes[dim]:
             raise SettingsError(
                 f"color has {color.sizes[dim]:,} entries along {dim!r}, not {cells.field.sizes[dim]:,}."
             )
     return name, color.variable
+
+
+def _identifiers(cells: Cells, dim: str, given: pd.Index) -> pd.Index:
+    """The samples' coordinate. A table has none, so there the column, or the row numbers, that matches best."""
+    labels = cells.along(dim)
+    if dim in labels:
+        return pd.Index(labels[dim].to_numpy())
+    if isinstance(given, pd.MultiIndex) and set(given.names) <= set(labels):
+        return pd.MultiIndex.from_arrays([labels[name].to_numpy() for name in given.names])
+    candidates = [pd.RangeIndex(cells.field.sizes[dim]), *(pd.Index(each.to_numpy()) for each in labels.values())]
+    return max(candidates, key=lambda each: each.isin(given).sum())
 
 
 def _aligned(color: xr.DataArray, dim: str, wanted: pd.Index) -> xr.DataArray:
@@ -201,5 +214,5 @@ def _aligned(color: xr.DataArray, dim: str, wanted: pd.Index) -> xr.DataArray:
         raise SettingsError(
             f"color shares no label of {dim!r} with the samples. To go by position, give a plain array."
         )
-    taken = color.isel({dim: places})
+    taken = (color if is_quantity(color.variable) else color.astype(object)).isel({dim: places})
     return taken.where(xr.Variable(dim, places >= 0)) if (places < 0).any() else taken

@@ -62,8 +62,7 @@ def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
     form = form_of(cells, kind)
     if form == "plane":
         colours = draw_plane(ax, cells, row, kind == "images", cmap=DIVERGING)
-        drawn = np.ma.masked_invalid(np.ma.asarray(colours.get_array())).compressed()
-        limit = float(np.abs(drawn).max(initial=0)) or 1
+        limit = max(abs(end or 0) for end in colours.get_clim()) or 1
         colours.set_clim(-limit, limit)
         colour_bar(ax, colours, "Loading")
     elif form == "bars":

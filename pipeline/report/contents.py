@@ -100,9 +100,12 @@ def _mode_pictures(result: Result, plots: Plots, mode: int) -> list[Picture]:
 
 
 def _comparison(result: Result, plots: Plots, original: str | bool) -> Picture | None:
+    # As many modes as features would only repeat the original.
+    modes = min(result.dataset.sizes[MODE], max(1, result.dataset.attrs["n_features"] // 2))
+
     def compare(data: Any, sample: Any, options: Any = None) -> Picture:
         def draw(axes: Any) -> None:
-            plots.reconstruction(data, sample, axes=axes, storage_options=options)
+            plots.reconstruction(data, sample, modes=modes, axes=axes, storage_options=options)
 
         return picture("The first sample beside its reconstruction", draw, _WIDE, panels=2)
 

@@ -59,6 +59,7 @@ def test_labels_are_drawn_as_written():
         (lambda plot: plot.scores(color="tim"), "Did you mean 'time'"),
         (lambda plot: plot.scores(color=[1, 2]), r"the samples have \(30,\)"),
         (lambda plot: plot.scores(color=levels().lat), "along the samples"),
+        (lambda plot: plot.scores(color=levels().to_dataset()), "one variable"),
         (lambda plot: plot.series(along="lat"), "numbers or dates of the samples"),
         (lambda plot: plot.reconstruction(levels(), 30), "position below 30"),
         (lambda plot: plot.reconstruction(levels(), {"time.month": 1}), "picks 3"),

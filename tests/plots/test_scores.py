@@ -58,6 +58,21 @@ def test_samples_without_a_label_are_set_apart(model, ax):
     np.testing.assert_allclose(groups["x"], EXPECTED.scores[[7], :2], atol=1e-6)
 
 
+@pytest.mark.parametrize("index", [DATA["sample"].values, np.arange(90)], ids=["a column", "row numbers"])
+def test_a_series_is_matched_to_samples_without_a_coordinate(ax, index):
+    rows = DATA.drop_vars("sample").assign_coords(name=("sample", DATA["sample"].values))
+    color = pd.Series(DATA.group.values, index).sort_values()
+    groups = groups_in(pipeline.fit(rows, n_components=2).plot.scores(color=color, ax=ax))
+    np.testing.assert_allclose(groups["b"], EXPECTED.scores[1::3, :2], atol=1e-6)
+
+
+def test_a_stacked_array_is_matched_by_its_levels(ax):
+    runs = xr.concat([sea(10, seed=seed) for seed in range(2)], "member").stack(run=("member", "time"))
+    color = xr.DataArray(np.repeat(["a", "b"], 10), runs.run.coords)[::-1]
+    model = pipeline.fit(runs, sample_dims="run", n_components=2)
+    np.testing.assert_allclose(groups_in(model.plot.scores(color=color, ax=ax))["a"], model.dataset.scores[:10])
+
+
 def test_identifiers_do_not_flood_the_legend(ax):
     pipeline.fit(table(300), n_components=2).plot.scores(color="sample", ax=ax)
     assert len(ax.get_legend().get_texts()) == 41

@@ -71,7 +71,7 @@ def test_a_rotated_result_has_no_sampling_errors(tmp_path):
     page = report_on(tmp_path / "r.zarr", "--modes", 1)
     assert "2 rotated modes" in page.html and "Separated" not in page.tables[0][0]
     assert "Each mode" in page.pictures["Share of the variance in each mode"]
-    assert page.tables[1][1][0] == rotated.dataset.scores.sel(mode=1).idxmax()
+    assert page.tables[1][1][0] == f"s{rotated.dataset.scores.values[:, 0].argmax()}"
 
 
 def test_a_label_from_a_table_is_matched_by_identifier(result, tmp_path):
