@@ -73,9 +73,7 @@ class Location:
         text = os.fspath(path).removeprefix("file://")
         if "://" in text:
             url, held = _without_credentials(text)
-            merged = {**(options or {}), **held}
-            _note_secrets(merged)
-            return cls(url.rstrip("/"), merged)
+            return cls(url.rstrip("/"), {**(options or {}), **held})
         return cls(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100 - resolve() would follow links
 
     def __str__(self) -> str:
@@ -116,6 +114,7 @@ class Location:
 
     @property
     def _fs_options(self) -> dict[str, Any]:
+        _note_secrets(self.options)
         return {**self.options, "use_listings_cache": False}  # other processes write here too
 
     def _resolve(self) -> tuple[Any, str]:

@@ -38,7 +38,7 @@ class Session:
         return StoreOutput(workspace, self.runtime) if workspace.output else MemoryOutput()
 
     def check_input_unchanged(self) -> None:
-        if _fingerprint(self.given) != self.fingerprint:
+        if self.given.fingerprint() != self.fingerprint:
             raise InputError(f"{self.source.name} changed while it was being read. Run again once it is complete.")
 
 
@@ -50,11 +50,6 @@ def _writable(workspace: Workspace, needs_scratch: bool) -> dict[str, Location]:
     return folders
 
 
-def _fingerprint(source: Source) -> str | None:
-    """A web server does not list its files, so a rewrite there would go unnoticed."""
-    return None if any(each.is_web for each in source.files) else source.fingerprint()
-
-
 @contextmanager
 def open_session(
     source: Source, settings: Settings, work: str, also_read: Sequence[Location] = (), repeatable: bool = True
@@ -64,7 +59,7 @@ def open_session(
         open_workspace(settings, (*source.files, *also_read)) as workspace,
         open_runtime(settings) as runtime,
     ):
-        fingerprint = _fingerprint(source)
+        fingerprint = source.fingerprint()
         workspace.begin(fingerprint if repeatable else None, work, pipeline.__version__)
         readable = source
         if source.stage and not workspace.is_published:

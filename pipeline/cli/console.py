@@ -14,7 +14,7 @@ import click
 
 from pipeline import progress
 from pipeline.errors import PipelineError, PipelineWarning
-from pipeline.location import redact
+from pipeline.location import redact, storage_errors
 
 _LINE_SECONDS = 30
 
@@ -90,7 +90,16 @@ def reporting() -> Iterator[None]:
         with _stopping_on_sigterm(), warnings.catch_warnings():
             warnings.simplefilter("always", PipelineWarning)
             warnings.showwarning = _show_warning
-            yield
+            try:
+                yield
+            except (BrokenPipeError, PipelineError):  # click ends quietly on the first
+                raise
+            except Exception:
+                with storage_errors():  # as of a lazy read, outside any run
+                    raise
+    except click.ClickException as error:
+        error.message = redact(error.message)  # type: ignore[misc]  # it may quote an argument
+        raise
     except PipelineError as error:
         say(f"Error: {error}")
         raise click.exceptions.Exit(1) from None

@@ -16,7 +16,7 @@ import distributed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 from dask.utils import parse_timedelta
-from distributed.comm import CommClosedError
+from distributed.comm.core import CommClosedError
 
 import pipeline
 from pipeline.errors import PipelineError, ResourceError
@@ -65,6 +65,8 @@ class ClusterRuntime(Runtime):
         if self._local:
             while len(workers_of(self.client)) < self._local.count:
                 self._local.replenish()
+                if self._local.losses > 2 * self._local.count:
+                    raise ResourceError("The local workers die as they start. Check the memory, or ask for fewer.")
                 time.sleep(0.02)
         elif not workers_of(self.client):
             self._roll_call()
@@ -90,7 +92,7 @@ class ClusterRuntime(Runtime):
             self._reminders += 1
             log.warning("The cluster has no workers. Waiting for queued ones to start")
 
-    def _await(self, future: distributed.Future, poll: Callable[[], None] = lambda: None) -> Any:
+    def _await(self, future: "distributed.Future[Any]", poll: Callable[[], None] = lambda: None) -> Any:
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         called = time.monotonic()
@@ -193,7 +195,7 @@ class ClusterRuntime(Runtime):
         homes = {key: [address] for key, address in zip(segments, cycle(sorted(self._known)))}
         return {"workers": homes.get, "allow_other_workers": True}
 
-    def _cancel(self, futures: list[distributed.Future], token: str) -> None:
+    def _cancel(self, futures: list["distributed.Future[Any]"], token: str) -> None:
         """Wait briefly for running folds to stop, since their folders may be removed next."""
         if self.client.status != "running":
             return

@@ -14,6 +14,7 @@ from typing import Any
 import dask
 import distributed
 from dask.utils import parse_timedelta
+from distributed.comm.core import CommClosedError
 
 import pipeline
 from pipeline.errors import ResourceError, SettingsError
@@ -87,6 +88,8 @@ def _address_in(file: Path, seconds: float) -> str:
 
 def workers_of(client: distributed.Client) -> dict[str, dict[str, Any]]:
     """By address. Unlike `scheduler_info`, this is never stale."""
+    if client.scheduler is None:
+        raise CommClosedError
     workers: dict[str, dict[str, Any]] = client.sync(client.scheduler.identity, n_workers=-1)["workers"]
     return workers
 

@@ -27,7 +27,7 @@ class LocalWorkers:
     def __init__(self, address: str, count: int, memory_bytes: int) -> None:
         self._command = [sys.executable, "-P", "-m", __name__, address, str(memory_bytes)]
         self._processes: list[subprocess.Popen[bytes]] = []
-        self.count = count
+        self.count, self.losses = count, 0
 
     def _start(self) -> subprocess.Popen[bytes]:
         environment = os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -42,6 +42,7 @@ class LocalWorkers:
                     f"A local worker failed with the status {process.returncode}. Its message is above."
                 )
             log.warning("A local worker was lost, so another takes its place")
+            self.losses += 1
             self._processes.remove(process)
             process.communicate()
         while len(self._processes) < self.count:

@@ -6,6 +6,7 @@ flushes the disks, and only then keeps the snapshot. After a reboot the snapshot
 """
 
 import ctypes
+import json
 import os
 import shutil
 import socket
@@ -62,6 +63,15 @@ def _flush_disk(folder: Path) -> None:
         flush_all(list(folder.rglob("*")))
     else:
         os.sync()
+
+
+def drop_torn_metadata(store: Path) -> None:
+    """Every run writes its metadata again, but Zarr reads a group's first."""
+    for file in store.rglob("zarr.json"):
+        try:
+            json.loads(file.read_bytes())
+        except ValueError:
+            file.unlink()
 
 
 def _link_tree(source: Path, target: Path) -> None:

@@ -48,7 +48,8 @@ class Workspace:
         parent = Location.of(settings.scratch or tempfile.gettempdir(), settings.storage_options)
         self.scratch_root = self.partial if self.partial and not settings.scratch else parent / f"pca-{owner}"
         self.key, self.resumable = uuid.uuid4().hex, False
-        self._effort, self._route = _new_effort(), None
+        self._effort = _new_effort()
+        self._route: str | None = None
         self._published_key: str | None = None
         self._lock = Lock.of(self.partial, self.output) if self.partial and self.output else None
         self._background = ExitStack()
@@ -101,11 +102,13 @@ class Workspace:
             self._note_effort()
 
     def _take_up(self, note: dict[str, Any] | None) -> bool:
-        if note is None:
+        if note is None or note["scratch"] != str(self.scratch_root):
             return False
         self._effort, self._route = note["effort"], note["route"]
         if note["boot"] == durability.boot() or not any(root.is_local for root in self._roots):
             return True
+        if self.staged.is_local:
+            durability.drop_torn_metadata(Path(self.staged.path))
         return self.scratch.is_local and self._snapshots().restore()
 
     def _snapshots(self) -> durability.Snapshots:
@@ -115,7 +118,12 @@ class Workspace:
 
     def _note_effort(self) -> None:
         assert self.partial is not None
-        note = {"effort": self._effort, "route": self._route, "boot": durability.boot()}
+        note = {
+            "effort": self._effort,
+            "route": self._route,
+            "scratch": str(self.scratch_root),
+            "boot": durability.boot(),
+        }
         (self.partial / self.key / _EFFORT).write(json.dumps(note).encode())
 
     def settle(self, route: str) -> None:
@@ -253,7 +261,7 @@ def _check_places(workspace: Workspace, inputs: Sequence[Location]) -> None:
     if partial != workspace.scratch_root and partial.holds(workspace.scratch_root):
         raise SettingsError(f"scratch lies inside {partial}, which holds work in progress. Choose another folder.")
     with storage_errors(output):
-        names = partial.children()
+        names = partial.children() if partial.exists() else []
         for name in names:
             if not name.startswith((LOCK, _PUBLISHING, ".")) and not _is_key(name):
                 raise SettingsError(f"{partial} is needed for work in progress but holds {name!r}. Move it away.")
