@@ -43,8 +43,11 @@ def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model
     return Model(open_result(Location.of(path, storage_options)))
 
 
-def convert(input: Any, output: _Path, **settings: Any) -> xr.Dataset:
-    """Write any input as a labelled Zarr store that is chunked for PCA, and open it."""
+def convert(input: Any, output: _Path, **settings: Any) -> xr.Dataset | str:
+    """Write any input as a labelled Zarr store that is chunked for PCA, and open it.
+
+    A result's scores go to a table (.csv, .tsv or .parquet) instead, whose path is returned.
+    """
     return converting.convert(parse({**settings, "input": input, "output": output}, CONVERT))
 
 

@@ -37,8 +37,8 @@ class Model:
         """Components, scores, variances and statistics, with the input's labels."""
         return for_users(self._result.dataset)
 
-    def transform(self, new_data: Any, **settings: Any) -> Any:
-        """The scores of new samples as a DataArray: lazy, or written first if `output` is given.
+    def transform(self, new_data: Any, **settings: Any) -> xr.DataArray | str:
+        """The scores of new samples: lazy, or written first if `output` is given.
 
         If `output` is a table (.csv, .tsv or .parquet), its path is returned instead.
         Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.

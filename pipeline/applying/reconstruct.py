@@ -16,6 +16,7 @@ from pipeline.layout import Data, Layout
 from pipeline.matrix.regression import Design, design_for
 from pipeline.outputs import StoreOutput, label_phase, write_fields
 from pipeline.result import MODE, Result, for_users
+from pipeline.runtime.jobs import Part, Scan
 from pipeline.runtime.lazy import as_dask, by_place
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.session import open_session
@@ -92,7 +93,9 @@ def reconstruct(result: Result, scores: Any, modes: int | Sequence[int] | None, 
     with open_session(Source("the result", {}, {}, files=files), settings, work, repeatable=scores is None) as session:
         if not session.workspace.is_published:
             runtime = session.runtime
-            runtime.threads = memory.threads_or_refuse([label_phase(labels, False)], runtime.budget, "Reconstructing")
+            writing = memory.copying(Scan(tuple(Part(field, field.chunks) for field in fields)))
+            phases = [label_phase(labels, False), writing]
+            runtime.threads = memory.threads_or_refuse(phases, runtime.budget, "Reconstructing")
             output = session.start("", 0, sum(field.nbytes for field in fields))
             assert isinstance(output, StoreOutput)
             write_fields(output, [(field, field.chunks) for field in fields], "Reconstructing")

@@ -141,7 +141,11 @@ def update(result: str, inputs: tuple[str, ...], output: str, **options: Any) ->
 
     RESULT must have been fitted with --updatable.
     """
+    from pipeline.store.workspace import finish_publishing
+
     values = given(options)
+    # An update in place that was killed while publishing has left no RESULT to load.
+    finish_publishing(settings.parse({**values, "output": output}, settings.UPDATE))
     _conclude(load(result, values).update(one_or_many(inputs), output=output, **values))
 
 

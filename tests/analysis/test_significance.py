@@ -22,10 +22,10 @@ def test_a_close_pair_is_not_separated():
 
 
 def test_red_noise_has_fewer_effective_samples():
-    noise = np.random.default_rng(0).standard_normal((20_000, 2))
+    noise = np.random.default_rng(0).standard_normal((400_000, 2))
     noise[:, 0] = scipy.signal.lfilter([1], [1, -0.8], noise[:, 0])
     found = pipeline.fit(noise).north("auto").effective_samples
-    np.testing.assert_allclose(found, [20_000 * (1 - 0.64) / (1 + 0.64), 20_000], rtol=0.05)
+    np.testing.assert_allclose(found, [400_000 * (1 - 0.64) / (1 + 0.64), 400_000], rtol=0.05)
 
 
 @pytest.mark.parametrize("samples", [0, 61, "many", np.nan])
