@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from pipeline.grid import Array
-from pipeline.plots.cells import Cells, Ranking
+from pipeline.plots.cells import Cells, Ranking, bin_of
+from pipeline.plots.rulers import geography, latitude_text, longitude_text
 from pipeline.plots.style import RED, literal
 
 _LETTERING: dict[str, Any] = {
@@ -51,10 +52,27 @@ def draw_arrows(ax: Axes, scores: Cells, loadings: Mapping[str, Cells], rows: Se
 
 
 def _longest(cells: Cells, rows: Sequence[int], most: int, variable: str, variables: int) -> list[tuple[str, Array]]:
-    ranking = Ranking()
+    """Neighbours on a grid all point one way, so there each sector of directions gives only its longest."""
+    sectors = most if len(cells.dims) > 1 else 1
+    rankings = [Ranking()] * sectors
     for box, values in cells.blocks(rows):
-        ranking = ranking.offer(np.hypot(*values), box, cells.shape, most)
-    names = cells.names(ranking.positions)
+        lengths = np.hypot(*values)
+        sector_of = bin_of(np.nan_to_num(np.arctan2(*values)), (-np.pi, np.pi), sectors)
+        rankings = [
+            each.offer(np.where(sector_of == sector, lengths, np.nan), box, cells.shape, most // sectors)
+            for sector, each in enumerate(rankings)
+        ]
+    positions = np.concatenate([each.positions for each in rankings])
+    names = _places(cells, positions) or cells.names(positions)
     if variables > 1 or not cells.dims:
         names = [f"{variable} {name}".strip() for name in names]
-    return list(zip(names, cells.take(rows, ranking.positions).T, strict=True))
+    return list(zip(names, cells.take(rows, positions).T, strict=True))
+
+
+def _places(cells: Cells, positions: Array) -> list[str]:
+    """Of the cells of a map, in degrees."""
+    if len(cells.dims) != 2 or not (rulers := geography(cells)):
+        return []
+    boxes = [tuple(slice(i, i + 1) for i in np.unravel_index(each, cells.shape)) for each in positions]
+    east, north = ([round(each.at(cells, box).item(), 1) for box in boxes] for each in rulers)
+    return [f"{latitude_text(y)} {longitude_text(x)}" for x, y in zip(east, north, strict=True)]

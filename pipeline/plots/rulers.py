@@ -92,7 +92,7 @@ class Ruler:
             axis.set_label_text(f"{literal(self.name)} (year, {calendar} calendar)")
         elif self.is_degrees:
             axis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 1.5, 2, 3, 6, 10]))
-            axis.set_major_formatter(ticker.FuncFormatter(_east if self.is_longitude else _north))
+            axis.set_major_formatter(ticker.FuncFormatter(longitude_text if self.is_longitude else latitude_text))
         else:
             axis.set_label_text(with_units(self.name, {"units": "days"} if label.dtype.kind == "m" else label.attrs))
 
@@ -155,11 +155,11 @@ def eastward(longitudes: Array, edge: float) -> Array:
     return np.where(longitudes < edge, longitudes + 360, longitudes)
 
 
-def _east(degrees: float, _: object = None) -> str:
+def longitude_text(degrees: float, _: object = None) -> str:
     degrees = round((degrees + 180) % 360 - 180, 6)
     return f"{abs(degrees):g}°{'' if degrees in (0, -180) else 'E' if degrees > 0 else 'W'}"
 
 
-def _north(degrees: float, _: object = None) -> str:
+def latitude_text(degrees: float, _: object = None) -> str:
     degrees = round(degrees, 6)
     return f"{abs(degrees):g}°{'' if degrees == 0 else 'N' if degrees > 0 else 'S'}"

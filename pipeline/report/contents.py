@@ -76,7 +76,7 @@ def _samples(plots: Plots, color: str | None) -> list[Picture]:
         return picture(text, lambda ax: plots.scores(modes, color=color, ax=ax), _HALF)
 
     planes = [(1, 2)] + [(2, 3)] * (count == 3) + [(3, 4)] * (count > 3) + [(5, 6)] * (count > 5)
-    arrows = 12 if sum(each.size for each in plots._loadings.values()) <= 100 else 5
+    arrows = 12 if sum(each.size for each in plots._loadings.values()) <= 100 else 8
     biplot = picture("Biplot of modes 1 and 2", lambda ax: plots.biplot(arrows=arrows, ax=ax), (6.2, 4.9))
     return [*map(plane, planes), biplot]
 

@@ -128,6 +128,16 @@ def test_a_biplot_keeps_the_directions_of_the_longest_loadings(model, ax):
     assert [each.get_text() for each in ax.texts if each.get_text()] == [f"f{i}" for i in longest]
 
 
+def test_a_biplot_of_a_map_has_an_arrow_in_each_direction(ax):
+    field = sea(30)
+    pipeline.fit(field, n_components=2).plot.biplot(arrows=4, ax=ax)
+    cells = pd.DataFrame(reference(field.values, 2).components.T).dropna()
+    longest = np.hypot(cells[0], cells[1]).groupby([cells[0] > 0, cells[1] > 0]).idxmax()
+    lats, lons = ["60°S", "40°S", "20°S", "0°", "20°N", "40°N", "60°N"], [f"{30 * i}°E" for i in range(1, 6)]
+    lons = ["0°", *lons, "180°", *(each.replace("E", "W") for each in reversed(lons))]
+    assert {each.get_text() for each in ax.texts} - {""} == {f"{lats[i // 12]} {lons[i % 12]}" for i in longest}
+
+
 def test_a_series_in_a_360_day_calendar(ax):
     months = xr.date_range("0001-01-01", periods=30, freq="MS", calendar="360_day", use_cftime=True)
     field = sea(30).assign_coords(time=months)
