@@ -3,11 +3,12 @@
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
-import dask
 import dask.array as da
 import numpy as np
 import scipy.linalg
 import scipy.sparse
+from dask.base import is_dask_collection
+from dask.delayed import delayed
 
 from pipeline import api
 from pipeline.errors import InputError, SettingsError, require, suggestion
@@ -170,7 +171,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
     def inverse_transform(self, X: Any) -> Any:
         """The data that the scores X stand for."""
         check_is_fitted(self)
-        X = _lazy_matrix(X) if dask.is_dask_collection(X) else check_array(X, dtype=_ACCEPTED["dtype"])
+        X = _lazy_matrix(X) if is_dask_collection(X) else check_array(X, dtype=_ACCEPTED["dtype"])
         if X.shape[1] != self.n_components_:
             raise InputError(f"X has {X.shape[1]} columns, but there are {self.n_components_} components.")
         spread = np.sqrt(self.explained_variance_)[:, None] if self.whiten else 1
@@ -238,7 +239,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         }
 
     def _validated(self, X: Any, reset: bool) -> Any:
-        if not dask.is_dask_collection(X):
+        if not is_dask_collection(X):
             return validate_data(self, X, reset=reset, **_ACCEPTED)
         matrix = _lazy_matrix(X)
         # scikit-learn would compute the data, so it sees only something with the same columns.
@@ -281,15 +282,15 @@ def _centred_tiles(X: Any, mean: Array) -> Any:
 
 
 def _shortened(root: Array) -> Array:
-    return np.linalg.qr(root, mode="r") if len(root) > root.shape[1] else root
+    return np.asarray(np.linalg.qr(root, mode="r")) if len(root) > root.shape[1] else root
 
 
 def _summarised(X: Any) -> _Summary:
     if isinstance(X, da.Array):
-        parts = [dask.delayed(_summarised)(block) for block in X.rechunk({1: -1}).blocks.ravel()]
+        parts = [delayed(_summarised)(block) for block in X.rechunk({1: -1}).blocks.ravel()]
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=False)
-            parts = [dask.delayed(_Summary.merge)(*pair) for pair in pairs] + parts[len(parts) // 2 * 2 :]
+            parts = [delayed(_Summary.merge)(*pair) for pair in pairs] + parts[len(parts) // 2 * 2 :]
         whole: _Summary = parts[0].compute()
         if not whole.mean.samples[0]:
             raise InputError("X has no samples.")

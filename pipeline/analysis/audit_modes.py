@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.base import compute
 
 from pipeline.analysis.audit_preparation import EPSILON, Sizes
 from pipeline.analysis.checks import Check
@@ -27,7 +27,7 @@ def check_modes(prepared: Prepared, sizes: Sizes, spare_bytes: int) -> Iterator[
     attrs, tolerance, divisor = result.dataset.attrs, result.settings.tolerance, max(prepared.n_samples - 1, 1)
     variance = principal(result, "explained_variance")
     scores = prepared.projected(matrix, components)
-    gram, rayleigh, residual, score_error = dask.compute(
+    gram, rayleigh, residual, score_error = compute(
         components.T @ components,
         (scores**2).sum(axis=0) / divisor,
         da.sqrt((((matrix.T @ scores / divisor - components * variance) / variance[0]) ** 2).sum(axis=0)) * variance[0],
@@ -134,7 +134,7 @@ def _largest_left(prepared: Prepared, unit: float, spare_bytes: int) -> float:
     matrix, components = prepared.matrix / unit, prepared.components
     if _COPIES * matrix.nbytes + _DASK_ML_BYTES > spare_bytes:
         return _largest_left_in_passes(prepared, matrix, components)
-    matrix, components = dask.compute(matrix, components)
+    matrix, components = compute(matrix, components)
     matrix -= matrix @ components @ components.T
     # In one graph the powers are not normalised, and this keeps them within range.
     size = np.linalg.norm(matrix)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import compute
 
 from pipeline.analysis.checks import Check
 from pipeline.analysis.prepared import Prepared
@@ -51,7 +51,7 @@ def check_preparation(prepared: Prepared) -> tuple[list[Check], Sizes]:
         lazy["moments"] = (_moments(prepared, statistics.size), accuracy, "kept for updates; along random directions")
     squares = (prepared.matrix**2).sum() / max(count - 1, 1)
     means = ((statistics.size * prepared.factor) ** 2).sum()
-    measured, squares, means, features = dask.compute(
+    measured, squares, means, features = compute(
         {name: each[0] for name, each in lazy.items()}, squares, means, prepared.live_features.sum()
     )
     counted = (count, features) == (attrs["n_samples"], attrs["n_features"])

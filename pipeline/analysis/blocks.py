@@ -18,7 +18,7 @@ from pipeline import memory
 from pipeline.grid import Array, Axis, Grid, shape_of
 from pipeline.layout import Layout, spread
 from pipeline.location import storage_errors
-from pipeline.runtime import jobs, open_runtime
+from pipeline.runtime import jobs, machine, open_runtime
 from pipeline.runtime.base import Runtime
 from pipeline.runtime.lazy import as_dask, by_place
 from pipeline.settings import Settings
@@ -109,5 +109,6 @@ def computing(settings: Settings, phase: memory.Phase, work: str) -> Iterator[Ru
     with open_runtime(settings) as runtime, storage_errors():
         threads = memory.threads_or_refuse([phase], runtime.budget, work)
         client = getattr(runtime, "client", None)
-        with dask.config.set({"scheduler": client.get} if client else {"scheduler": "threads", "num_workers": threads}):
+        where = {"scheduler": client.get} if client else {"scheduler": "threads", "num_workers": threads}
+        with dask.config.set(where), machine.blas().limit(limits=max(1, runtime.budget.threads // threads)):
             yield runtime

@@ -7,10 +7,10 @@ part are rows and columns of zeros.
 from functools import cached_property
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
+from dask.base import compute
 
 from pipeline import memory
 from pipeline.analysis.blocks import Blocks
@@ -73,7 +73,7 @@ class Prepared:
         present = (~da.isnan(self.raw) & self.live_features).sum(axis=1)
         absent = self.live_features.sum() - present
         live = absent == 0 if self.settings.missing == "drop" else present > 0
-        used, gaps = dask.compute(live, da.where(live, absent, 0).sum())
+        used, gaps = compute(live, da.where(live, absent, 0).sum())
         return used, int(gaps)
 
     @cached_property

@@ -268,7 +268,7 @@ class ErrorProjector(Projector):
         )
         self.absent_gram, self.outputs, self.width = like.absent_gram, 1, self.width + 1
 
-    def _add(self, sums: Array, raw: Array, gaps: Gaps, model: Slice, *rest: Any) -> Array:  # type: ignore[override]
+    def _add(self, sums: Array, raw: Array, gaps: Gaps, model: Slice, *rest: Any) -> Array:
         values = super()._add(sums, raw, gaps, model, *rest)
         sums[:, -1] += np.square(values, out=values) @ model.factor**2
         return values
