@@ -29,7 +29,8 @@ def convert(settings: Settings) -> xr.Dataset | str:
         raise SettingsError("convert needs an output.")
     if is_table(settings.output):
         return _export(settings)
-    request = Request(settings.variables, settings.sample_dims, memory_bytes=settings.memory_limit)
+    # Under "binomial", genotypes stay int8.
+    request = Request(settings.variables, settings.sample_dims, scale="binomial", memory_bytes=settings.memory_limit)
     with storage_errors():
         source = open_source(settings.input, request, settings.storage_options)
     with open_session(source, settings, json.dumps(["convert", settings.saved()])) as session:
@@ -75,7 +76,7 @@ def _write(session: Session, settings: Settings) -> None:
     output = session.start(f"{restaged} {source.selection}", layout.nbytes * restaged, _disk_bytes([*parts, *others]))
     assert isinstance(output, StoreOutput)
     if restaged:
-        restage(stored, spools, runtime)
+        parts = _parts(restage(stored, session.workspace.spools / "input", runtime))  # `start` may move the spools
     write_fields(output, [*parts, *others], "Converting")
     output.put(labels)
     session.check_input_unchanged()

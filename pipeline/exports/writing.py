@@ -13,12 +13,12 @@ from pipeline.memory import Phase
 from pipeline.runtime.base import Runtime
 from pipeline.runtime.jobs import Block, Job, Part, Scan
 from pipeline.sources.arrays import NumpyReader
+from pipeline.store.publish import PARTS_MARKER
 from pipeline.store.spool import ScratchLostError
 from pipeline.store.workspace import Workspace
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*_DELIMITERS, ".parquet")
-_MARKER = "_pca-pipeline"  # marks a folder that `overwrite` may replace; readers of Parquet pass over it
 _ARROW_BYTES = 50_000_000
 _TEXT_PER_BYTE = 2.5  # a float64 takes up to 20 characters
 
@@ -56,7 +56,7 @@ def write_table(sheets: Sequence[Sheet], workspace: Workspace, runtime: Runtime)
     else:
         for draft in set(job.folder.children()) - {part.name for part in parts}:  # of a task that was killed
             job.folder.fs.rm_file((job.folder / draft).path)
-        (job.folder / _MARKER).write(b"")
+        (job.folder / PARTS_MARKER).write(b"")
 
 
 def _delimiter(workspace: Workspace) -> str | None:

@@ -1,0 +1,228 @@
+"""AnnData: `.h5ad`, Zarr, or in memory. Cells lie along `sample` and genes along `feature`.
+
+Files are read by AnnData's on-disk specification, since the library's own readers load all the labels and
+copy each slice of a sparse matrix several times.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+import zarr
+
+from pipeline.errors import InputError, SettingsError, listing, require, suggestion
+from pipeline.grid import Array, Grid, Index, outer_index
+from pipeline.location import Location
+from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
+from pipeline.sources.annotations import label_names, lazy_labels
+from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.packing import Packing
+from pipeline.sources.zarr_chunks import ZarrReader
+
+_DIMS = {"obs": "sample", "var": "feature"}
+_HDF5_BYTES = 40_000_000  # the library and its caches
+_REMOTE_BYTES = 70_000_000
+
+
+@dataclass(frozen=True)
+class _Store:
+    """Opened for each read, so that it can be pickled and no handle outlives a task."""
+
+    location: Location
+    group: zarr.Group | None  # None: HDF5
+
+    @contextmanager
+    def root(self) -> Iterator[Any]:
+        if self.group is not None:
+            yield self.group
+            return
+        h5py, location = require("h5py", "anndata"), self.location
+        try:
+            if location.is_local:
+                with h5py.File(location.path, "r") as file:
+                    yield file
+            else:
+                with location.fs.open(location.path, block_size=2**20) as remote, h5py.File(remote, "r") as file:
+                    yield file
+        except OSError as error:
+            if error.errno or type(error) is not OSError:
+                raise  # the store's fault, not the file's
+            raise InputError(f"Cannot read {location} as HDF5: {error}. Restore the file.") from None
+
+    def array(self, root: Any, path: str) -> tuple[Reader, Grid, np.dtype[Any]]:
+        """The reader of an array of numbers, its chunks and its dtype."""
+        array = root[path]
+        if self.group is not None:
+            reader = ZarrReader(array, Packing(array.dtype, {}), f"{self.location}/{path}")
+            return reader, reader.chunks, reader.dtype
+        chunks = Grid.regular(array.shape, array.chunks or (1, *array.shape[1:]))
+        remote = not self.location.is_local
+        work = 3 * chunks.cells * array.dtype.itemsize + 8_000_000
+        speed = 5e-9 if array.compression else 3e-10
+        cost = ReadCost(work, array.ndim - 1, _HDF5_BYTES + _REMOTE_BYTES * remote, speed, remote)
+        return _Hdf5Reader(self, path, cost), chunks, array.dtype.newbyteorder("=")
+
+
+class _Hdf5Reader(Reader):
+    _RUN_BYTES = 4_000_000
+
+    def __init__(self, store: _Store, path: str, cost: ReadCost) -> None:
+        self.store, self.path, self.cost = store, path, cost
+
+    def read(self, index: Index, out: Array) -> Array:
+        with self.store.root() as root:
+            array = root[self.path]
+            if all(isinstance(each, slice) for each in index) and out.flags.c_contiguous:
+                array.read_direct(out, index)
+                return out
+            # HDF5 is slow to pick scattered cells, so boxes are read whole and cut down.
+            chunks = Grid.regular(array.shape, array.chunks or (1,) * array.ndim)
+            boxes = chunks.coalesced(self._RUN_BYTES / array.dtype.itemsize)
+            for place, within, target in boxes.split(index):
+                out[outer_index(target)] = array[boxes.box_at(place)][outer_index(within)]
+        return out
+
+
+def open_source(locations: Sequence[Location], request: Request) -> Source:
+    if len(locations) > 1:
+        raise InputError(
+            f"Cannot join {len(locations)} AnnData files. Join them first, with anndata.experimental.concat_on_disk."
+        )
+    (location,) = locations
+    store = _Store(location, None if location.suffix == ".h5ad" else _zarr_group(location))
+    with store.root() as root:
+        if not all(key in root and "_index" in root[key].attrs for key in _DIMS):
+            raise InputError(f"{location} is no AnnData of version 0.7 or later. Write it again with anndata.")
+        paths = {"X": "X"} if "X" in root else {}
+        paths |= {name: f"layers/{name}" for name in root.get("layers", ())}
+        fields = {name: _field(store, root, name, paths[name]) for name in _chosen(paths, request, str(location))}
+        frames = {key: _stored_frame(store, root, key) for key in _DIMS}
+    return replace(_source(str(location), fields, frames), files=(finding.container_of(location)[0],))
+
+
+def _zarr_group(location: Location) -> zarr.Group:
+    node = zarr_store._open(location)
+    assert isinstance(node, zarr.Group)
+    return node
+
+
+def from_anndata(data: Any, request: Request) -> Source:
+    if data.isbacked:
+        if data.is_view:
+            raise InputError("A view of a backed AnnData cannot be read in place. Give the whole, and use select.")
+        fields = dict(open_source([Location.of(data.filename)], request).fields)
+    else:
+        matrices = {} if data.X is None else {"X": data.X}
+        matrices |= {name: data.layers[name] for name in data.layers if name is not None}
+        fields = {name: _held_field(name, matrices[name]) for name in _chosen(matrices, request, "the AnnData")}
+    return _source("the AnnData", fields, {key: _held_frame(getattr(data, key), dim) for key, dim in _DIMS.items()})
+
+
+def _chosen(matrices: Mapping[str, Any], request: Request, name: str) -> Sequence[str]:
+    """The layers hold the same cells and genes again, so none is used unless it is named."""
+    for variable in request.variables or ():
+        if variable not in matrices:
+            raise SettingsError(f"There is no layer {variable!r} in {name}. {suggestion(variable, matrices)}")
+    if not request.variables and "X" not in matrices:
+        raise SettingsError(
+            f"There is no X in {name}. Name a layer with variables: {listing(matrices) or 'it has none'}."
+        )
+    return request.variables or ["X"]
+
+
+def _source(name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping[str, xr.Variable]]) -> Source:
+    """In a frame, the index has no name."""
+    coords: dict[str, xr.Variable] = {}
+    renamed = []
+    for key, dim in _DIMS.items():
+        names = label_names(filter(None, frames[key]), [*coords, *_DIMS.values(), *fields])
+        coords |= {names.get(column, dim): labels for column, labels in frames[key].items()}
+        renamed += [f"{key}[{column!r}] as {new}" for column, new in names.items() if new != column]
+    notes = (f"Labels under other names: {listing(renamed)}",) if renamed else ()
+    return Source(name, fields, coords, sample_dims=(_DIMS["obs"],), notes=notes)
+
+
+def _field(store: _Store, root: Any, name: str, path: str) -> Field:
+    node, dims = root[path], tuple(_DIMS.values())
+    if hasattr(node, "shape"):
+        reader, chunks, dtype = store.array(root, path)
+        return Field(name, dims, chunks, dtype, reader)
+    encoding = node.attrs.get("encoding-type")
+    if encoding not in ("csr_matrix", "csc_matrix"):
+        raise InputError(f"{path} of {store.location} is stored as {encoding!r}, which is no matrix.")
+    parts = (store.array(root, f"{path}/{part}") for part in ("data", "indices", "indptr"))
+    data, indices, indptr = (Field(name, ("cell",), chunks, dtype, reader) for reader, chunks, dtype in parts)
+    rows, columns = map(int, node.attrs["shape"])
+    stored = sparse_matrices.Stored(data, indices, indptr, (rows, columns), encoding == "csr_matrix")
+    return sparse_matrices.stored_field(name, stored, f"{path} of {store.location}")
+
+
+def _held_field(name: str, matrix: Any) -> Field:
+    if hasattr(getattr(matrix, "_meta", None), "tocsr"):
+        raise InputError(f"{name} is a Dask array of sparse blocks. Give the path of its .h5ad or Zarr store instead.")
+    source = sparse_matrices.from_matrix(matrix) if hasattr(matrix, "tocsr") else arrays.from_object(matrix)
+    return replace(source.fields[arrays.UNNAMED], name=name)
+
+
+def _held_frame(frame: Any, dim: str) -> dict[str, xr.Variable]:
+    frame = frame if isinstance(frame, pd.DataFrame) else frame.to_memory()
+    labels = {"": xr.Variable(dim, frame.index.to_numpy(object))}
+    for name, column in frame.items():
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            codes = column.cat.codes.to_numpy()
+            values = _decoded(np.asarray(column.cat.categories), codes)
+        elif isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
+            values = column.to_numpy()
+        elif pd.api.types.is_numeric_dtype(column.dtype):
+            values = column.to_numpy(float, na_value=np.nan)
+        else:
+            values = column.to_numpy(object, na_value="")
+        labels[str(name) or "unnamed"] = xr.Variable(dim, values)
+    return labels
+
+
+def _stored_frame(store: _Store, root: Any, key: str) -> dict[str, xr.Variable]:
+    frame, labels = root[key], {}
+    index = frame.attrs["_index"]
+    for name in (index, *(each for each in frame.attrs.get("column-order", ()) if each != index)):
+        read: Callable[[int, int], Array] = partial(_read_labels, store, key, str(name))
+        node = frame[name]
+        sized = node if hasattr(node, "shape") else node["codes" if "codes" in node else "values"]
+        labels["" if name == index else str(name)] = lazy_labels(_DIMS[key], read, sized.shape[0], read(0, 1).dtype)
+    return labels
+
+
+def _read_labels(store: _Store, key: str, name: str, start: int, stop: int) -> Array:
+    """Text is Python's, and a gap in it is empty. Nullable integers and booleans are floats, with NaN."""
+    run = slice(start, stop)
+    with store.root() as root:
+        frame = root[key]
+        node = frame[name]
+        if hasattr(node, "shape") and "categories" in node.attrs:  # as version 0.7 wrote it
+            return _decoded(_values(frame[f"__categories/{name}"], slice(None)), node[run])
+        if not hasattr(node, "shape") and "codes" in node:
+            return _decoded(_values(node["categories"], slice(None)), node["codes"][run])
+        return _values(node, run)
+
+
+def _values(node: Any, run: slice) -> Array:
+    if not hasattr(node, "shape"):
+        values = _values(node["values"], run)
+        return np.where(node["mask"][run], "" if values.dtype.kind == "O" else np.nan, values)
+    if node.dtype.kind in "biuf":
+        return np.asarray(node[run], node.dtype.newbyteorder("="))
+    return np.asarray((node.asstr("utf-8", "replace") if hasattr(node, "asstr") else node)[run]).astype(object)
+
+
+def _decoded(categories: Array, codes: Array) -> Array:
+    """The code -1 is a gap, and picks the entry that is added last."""
+    numbers = categories.dtype.kind in "biuf"
+    decoded: Array = np.append(
+        categories.astype(float if numbers else object), [np.nan] if numbers else np.array([""], object)
+    )[codes]
+    return decoded

@@ -1,0 +1,134 @@
+"""Arrow's columns as blocks of numbers and runs of labels."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.errors import InputError
+from pipeline.grid import Array
+from pipeline.sources.tabular.columns import Column
+
+Place = Callable[[int], str]  # a batch's row -> where the user finds it
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collection[str] = ()) -> dict[str, Column]:
+    """`head` gives a column's first rows, which tell how long its lists are. An index is never a feature."""
+    columns = {}
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        if is_list(kind) and is_number(kind.value_type):
+            width = kind.list_size if isinstance(kind, pa.FixedSizeListType) else _usual_length(head(name))
+            single = kind.value_type.bit_width <= (32 if pa.types.is_floating(kind.value_type) else 16)
+            columns[name] = Column(width=width or None, single=single, nested=not width)
+        else:
+            single = pa.types.is_float32(kind) or pa.types.is_float16(kind)
+            opaque = pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+            opaque = opaque or isinstance(kind, pa.BaseExtensionType) or pa.types.is_fixed_size_binary(kind)
+            columns[name] = Column(is_number(kind) and name not in index, single=single, nested=opaque)
+    return columns
+
+
+def _usual_length(lists: pa.Array) -> int:
+    """That of most rows, so that a few odd ones are an error later and do not hide the column."""
+    lengths = pc.list_value_length(lists).drop_null().to_numpy()
+    usual = int(np.bincount(lengths, minlength=1).argmax())
+    return usual if 2 * (lengths == usual).sum() >= len(lengths) else 0
+
+
+def fill(batch: pa.RecordBatch, features: Mapping[str, int | None], out: Array, place: Place) -> None:
+    """Write the batch's features into `out`, with NaN for nulls."""
+    batch = batch if batch.schema.names == list(features) else batch.select(list(features))
+    if not any(features.values()) and set(batch.schema.types) <= {pa.float32(), pa.float64(), pa.int64(), pa.int32()}:
+        # One call for all columns. Arrow's own transposition is slower than NumPy's.
+        out[...] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
+        return
+    start = 0
+    for (name, width), column in zip(features.items(), batch.columns, strict=True):
+        if width is None:
+            out[:, start] = _numbers(column, name, place)
+        else:
+            _fill_lists(column, name, out[:, start : start + width], place)
+        start += width or 1
+
+
+def _fill_lists(column: pa.Array, name: str, out: Array, place: Place) -> None:
+    width, rows = out.shape[1], np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
+    out[np.setdiff1d(np.arange(len(out)), rows, assume_unique=True)] = np.nan
+    if not len(rows):
+        return
+    if not is_list(column.type):
+        raise InputError(f"{place(int(rows[0]))}: the column {name!r} holds no list of {width:,} numbers.")
+    lengths = pc.list_value_length(column).drop_null().to_numpy()
+    if len(odd := np.flatnonzero(lengths != width)):
+        raise InputError(
+            f"{place(int(rows[odd[0]]))}: the list in {name!r} holds {lengths[odd[0]]:,} numbers, and the others "
+            f"{width:,}. Mend that row, or choose other columns with variables."
+        )
+    values = _numbers(column.flatten(), name, lambda cell: place(int(rows[cell // width])))
+    out[rows if len(rows) < len(out) else slice(None)] = values.reshape(-1, width)
+
+
+def _numbers(column: pa.Array, name: str, place: Place) -> Array:
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        column = pc.utf8_trim_whitespace(column)
+    try:
+        floats = column if pa.types.is_floating(column.type) else column.cast(pa.float64(), safe=False)
+    except pa.ArrowNotImplementedError:
+        raise InputError(f"{place(0)}: the column {name!r} holds {column.type}, and PCA needs numbers.") from None
+    except pa.ArrowInvalid:
+        row = _first_uncastable(column)
+        raise not_a_number(place(row), name, column[row].as_py()) from None
+    values: Array = floats.to_numpy(zero_copy_only=False)
+    return values
+
+
+def _first_uncastable(column: pa.Array) -> int:
+    low, high = 0, len(column)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if casts(column[low:middle], pa.float64()) else (low, middle)
+    return low
+
+
+def casts(column: pa.Array, kind: pa.DataType) -> bool:
+    try:
+        column.cast(kind)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return False
+    return True
+
+
+def not_a_number(place: str, column: str, value: str) -> InputError:
+    return InputError(
+        f"{place}: {value[:40]!r} in the column {column!r} is not a number. Write a plain number there, or NA for "
+        "a gap. If the column is a label, name the features with variables."
+    )
+
+
+def label_dtype(kind: pa.DataType, has_nulls: bool) -> np.dtype[Any]:
+    """Whatever NumPy cannot hold exactly is text."""
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return np.dtype("M8[ns]" if getattr(kind, "unit", None) == "ns" else "M8[us]")
+    if pa.types.is_duration(kind):
+        return np.dtype("m8[ns]")
+    if pa.types.is_floating(kind) or ((pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and not has_nulls):
+        return np.dtype(kind.to_pandas_dtype())
+    return np.dtype(np.float64 if pa.types.is_integer(kind) and kind.bit_width < 64 else object)
+
+
+def as_labels(column: pa.Array, dtype: np.dtype[Any]) -> Array:
+    """A null is NaN, NaT or empty text. A time with a zone is in UTC."""
+    kind = pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
+    column = column.cast(kind)
+    values: Array = (column.fill_null("") if dtype.kind == "O" else column).to_numpy(zero_copy_only=False)
+    return values

@@ -1,0 +1,211 @@
+"""How a text file holds its table, judged from its first rows: the delimiter, the header, and the numeric columns.
+
+The sniffers of DuckDB and of Python's csv module split `1,5;2,5` at the commas, and take a column with one stray
+word for text. Here the question is narrower, and has a safe answer: which reading finds the numbers?
+"""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.errors import InputError
+from pipeline.location import Location
+from pipeline.sources.tabular.columns import Column, distinct
+
+GAPS = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")
+_GAPS = frozenset(GAPS)
+_DELIMITERS = ("\t", ";", ",", "|", " ")
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_HEAD_BYTES, _LONGEST_HEAD, _FEWEST_LINES = 262_144, 16_000_000, 12
+_DIGITS = r"(\d{1,3}([,.' \u00a0\u202f’]\d{3})+([.,]\d+)?|\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
+# Dressed up too, as in $1,200 or (5%): such a column is meant as numbers, so it must be read or refused.
+_NUMBER = re.compile(rf"[-+−–(<>'$€£¥ ]*({_DIGITS}|(?i:inf|infinity))[-)%$€£¥ \u00a0]*")
+_LIST = re.compile(r"\[[-+.,\deE\s]*\d[-+.,\deE\s]*\]")
+_CODE = re.compile(r"0\d+")  # a postcode or an ID
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+@dataclass(frozen=True)
+class Dialect:
+    location: Location
+    delimiter: str
+    decimal: str
+    skipped_lines: int  # down to the header
+    names: tuple[str, ...]
+    columns: dict[str, Column]  # without those that have neither a name nor a value
+    line_bytes: int  # of the longest line seen
+    rows: int  # an estimate
+    notes: tuple[str, ...]
+
+
+@contextmanager
+def opened(location: Location) -> Iterator[tuple[Any, Any]]:
+    """The file as stored, and its text."""
+    with pa.OSFile(location.path) if location.is_local else location.fs.open(location.path) as file:
+        yield file, pa.input_stream(file, _COMPRESSIONS.get(location.suffix))
+
+
+def not_utf8(location: Location) -> InputError:
+    return InputError(f"{location} is not in the encoding UTF-8 (perhaps UTF-16 or Latin-1). Save it as 'CSV UTF-8'.")
+
+
+def _head(location: Location) -> tuple[str, float]:
+    """Whole lines from the start of the file, and the share of the file that they are."""
+    with opened(location) as (file, stream):
+        data, ended = b"", False
+        while not ended and len(data) < _LONGEST_HEAD and max(map(data.count, b"\n\r")) < _FEWEST_LINES:
+            try:
+                more = stream.read(_HEAD_BYTES)
+            except OSError as error:
+                raise InputError(f"Cannot read {location}: {error}. Restore the file.") from None
+            data, ended = data + more, len(more) < _HEAD_BYTES
+        share = 1.0 if ended else file.tell() / location.fs.size(location.path)
+    data = data if ended else data[: max(map(data.rfind, b"\n\r")) + 1]
+    if b"\0" in data:
+        raise not_utf8(location)
+    try:
+        return codecs.decode(data, "utf-8-sig"), share
+    except UnicodeDecodeError:
+        raise not_utf8(location) from None
+
+
+def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    """The rows that hold anything, each with the number of its last line."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+
+
+def _is_numeric(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _LIST.fullmatch(cell))
+
+
+def _delimiter(text: str) -> str:
+    """The one that puts the most characters into cells of numbers."""
+
+    def merit(delimiter: str) -> tuple[int, int]:
+        try:
+            rows = [cells for _, cells in _split(text[: _HEAD_BYTES // 4], delimiter)[-40:] if len(cells) > 1]
+        except csv.Error:
+            return -1, 0
+        return sum(len(cell) for cells in rows for cell in cells if _is_numeric(cell)), len(rows)
+
+    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
+    best = max(merits, key=merits.__getitem__)
+    return best if merits[best][0] or (merits[best][1] and best != " ") else ","
+
+
+def _column(cells: Sequence[str]) -> Column:
+    """By the majority, so that a stray word is an error later and does not turn the column into a label."""
+    filled = [cell for cell in cells if cell not in _GAPS]
+    if lengths := [len(cell[1:-1].replace(",", " ").split()) for cell in filled if _LIST.fullmatch(cell)]:
+        width, count = Counter(lengths).most_common(1)[0]
+        if 2 * count >= len(filled):
+            return Column(width=width)
+    numbers = [cell for cell in filled if _NUMBER.fullmatch(cell)]
+    codes = all(map(str.isdigit, numbers)) and any(map(_CODE.fullmatch, numbers))
+    return Column(numeric=2 * len(numbers) >= len(filled) and not codes)
+
+
+def _is_data(row: Sequence[str], following: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row is like those below it, and so no header."""
+    if not following:
+        return any(map(_is_numeric, row))
+    kinds = [_column(cells) for cells in zip(*following[:20], strict=True)]
+    cells = [cell for cell, kind in zip(row, kinds, strict=True) if (kind.numeric or kind.width) and cell not in _GAPS]
+    if not cells or not all(map(_is_numeric, cells)) or (row[0] == "" and all(row[1:])):
+        return False
+    # Years, wavelengths and pandas' 0, 1, 2 are headings, though they are numbers.
+    below = [cell for cell, kind in zip(following[0], kinds, strict=True) if kind.numeric]
+    return not _is_axis(cells) or _is_axis(below)
+
+
+def _is_axis(cells: Sequence[str]) -> bool:
+    try:
+        steps = np.diff([float(cell.replace(",", ".")) for cell in cells])
+    except ValueError:
+        return False
+    if len(steps) < 2 or not ((steps > 0).all() or (steps < 0).all()):
+        return cells == ["0", "1"]
+    return bool(np.allclose(steps, steps[0], rtol=0.5 if len(steps) >= 8 else 1e-6, atol=0))
+
+
+def _decimal(cells: Sequence[str], delimiter: str, location: Location) -> str:
+    marked = {mark: [cell for cell in cells if mark in cell and _NUMBER.fullmatch(cell)] for mark in ".,"}
+    sure = {
+        mark: sum(bool(re.search(rf"^[^{mark}]*[{mark}][^.,]*$", c)) and not _THOUSANDS.fullmatch(c) for c in found)
+        for mark, found in marked.items()
+    }
+    if any(sure.values()):
+        return max(sure, key=sure.__getitem__)
+    usual, other = ",." if delimiter == ";" else ".,"
+    if marked[other] and not marked[usual]:
+        raise InputError(
+            f"In {location}, {marked[other][0]!r} may hold a decimal mark or a thousands separator. Save the numbers "
+            "without thousands separators, with decimal points, and with commas between the columns."
+        )
+    return usual
+
+
+def read_dialect(location: Location) -> Dialect:
+    text, share = _head(location)
+    delimiter = _delimiter(text)
+    try:
+        rows = _split(text, delimiter)
+    except csv.Error as error:
+        raise InputError(
+            f"Cannot read {location} as a table: {error}. Check for a quote that is never closed."
+        ) from None
+    if not rows:
+        raise InputError(f"There are no samples in {location}.")
+    lengths = Counter(len(cells) for _, cells in rows if any(map(_is_numeric, cells))) or Counter([len(rows[-1][1])])
+    width = max(lengths, key=lambda length: (lengths[length], length))
+
+    def starts_table(cells: list[str]) -> bool:
+        """A title fills few cells, even where a spreadsheet has padded it to the table's width."""
+        return len(cells) == width and (
+            sum(map(bool, cells)) > 1 or cells[0] == "" or width == 1 or _is_numeric(cells[0])
+        )
+
+    first = next((number for number, (_, cells) in enumerate(rows) if starts_table(cells)), 0)
+    (line, header), body = rows[first], [cells for _, cells in rows[first + 1 :] if len(cells) == width]
+    above = rows[first - 1] if first else (0, [])
+    notes = []
+    if _is_data(header, body) or (len(above[1]) == width - 1 > 1 and any(map(_is_numeric, header))):
+        body, line = [header, *body], line - 1
+        if len(above[1]) == width - 1 and all(above[1]) and not above[1][0].startswith("#"):
+            header, first = ["", *above[1]], first - 1  # R's write.table gives its row names no heading
+        elif sum(map(bool, above[1])) > 1 and not above[1][0].startswith("#"):
+            raise InputError(
+                f"{location}, row {above[0]:,} has {len(above[1]):,} cells, and the rows below it {width:,}. "
+                "Give each column one heading, and quote any text or number that holds the delimiter."
+            )
+        else:
+            header = [f"column{number}" for number in range(1, width + 1)]
+            notes.append(f"{location.name} has no header, so its first row counts as a sample")
+    if first:
+        notes.append(
+            f"Skipped above the table in {location.name}: {delimiter.join(rows[0][1]).strip(delimiter)[:60]!r}"
+        )
+    if not body and share == 1:
+        raise InputError(f"There are no samples in {location}.")
+
+    header = [header[0].removeprefix("# "), *(cell or f"column{i}" for i, cell in enumerate(header[1:], 2))]
+    names, nameless = distinct(header), [not cell for cell in rows[first][1]] + [False]
+    columns, numbers = {}, []
+    for name, unnamed, cells in zip(names, nameless, zip(*body, strict=True), strict=False):
+        if any(cells) or not unnamed:
+            columns[name] = _column(cells)
+            numbers += cells[:200] if columns[name].numeric else ()
+    longest = max(map(len, text.encode().splitlines()))
+    decimal = _decimal(numbers, delimiter, location)
+    count = max(1, round(len(body) / share))
+    return Dialect(location, delimiter, decimal, line, tuple(names), columns, longest, count, tuple(notes))

@@ -1,0 +1,66 @@
+"""Tables that the caller already holds: pandas DataFrames and PyArrow Tables."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from pipeline.grid import Axis
+from pipeline.sources.base import ReadCost, Request, Source
+from pipeline.sources.tabular.batches import describe, label_dtype
+from pipeline.sources.tabular.columns import assign_roles, distinct
+from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, Rows, batch_rows, labels_of, table_source
+
+_NAME = "the table"
+_HEAD = 1000  # rows
+
+
+class _HeldRows(Rows):
+    def __init__(self, table: pa.Table, step: int) -> None:
+        self.table, self.groups = table, Axis.regular(len(table), step)
+
+    def batches(self, group: int, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+        return iter(self.table.select(columns)[self.groups.piece(group)].to_batches(size))
+
+    def place(self, row: int) -> str:
+        return f"Row {row:,} of the table, counting from 0"
+
+
+def open_frame(data: Any, request: Request) -> Source:
+    if isinstance(data, pd.DataFrame):
+        table, index, mixed = _from_pandas(data)
+    else:
+        table, mixed = pa.table(data), []
+        table, index = table.rename_columns(distinct(table.column_names)), pandas_index(table.schema)
+    columns = describe(table.schema, lambda name: table[name][:_HEAD].combine_chunks(), index)
+    columns |= {name: columns[name]._replace(numeric=True) for name in mixed}
+    roles = assign_roles(columns, request, _NAME)
+    rows = _HeldRows(table.select(list(roles.features)), batch_rows(roles))
+    reader = RowReader(rows, roles, ReadCost(4 * BATCH_BYTES, 0, ARROW_BYTES, 6e-10))
+    labels = {}
+    for name in roles.labels:  # each apart, so that a task is sent only the column that it reads
+        dtype = label_dtype(table[name].type, table[name].null_count > 0)
+        labels |= labels_of(_HeldRows(table.select([name]), len(table)), {name: dtype})
+    return table_source(_NAME, roles, rows.groups, reader, labels, ())
+
+
+def pandas_index(schema: pa.Schema) -> list[str]:
+    return [each for each in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(each, str)]
+
+
+def _from_pandas(frame: pd.DataFrame) -> tuple[pa.Table, list[str], list[str]]:
+    """Also the columns of the index, and those that are mostly numbers but hold other things too."""
+    plain = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
+    levels = [] if plain else [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
+    names = distinct([*map(str, frame.columns), *("" if each.name is None else str(each.name) for each in levels)])
+    arrays, mixed = [], []
+    for name, column in zip(names, [*(each for _, each in frame.items()), *levels], strict=True):
+        try:
+            arrays.append(pa.array(column, from_pandas=True))
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
+            arrays.append(pa.array(column.astype("string"), pa.string()))
+            if 2 * pd.to_numeric(column.dropna().astype(str), errors="coerce").notna().mean() >= 1:
+                mixed.append(name)
+    index = names[frame.shape[1] :]
+    return pa.table(arrays, names), index, [name for name in mixed if name not in index]
