@@ -52,7 +52,7 @@ def check_local(location: Location, kind: str) -> None:
 
 def _is_folder(location: Location) -> bool:
     # A web server would send the whole file in answer.
-    return not location.url.startswith(("http://", "https://")) and bool(location.fs.isdir(location.path))
+    return not location.is_web and bool(location.fs.isdir(location.path))
 
 
 def _matches(pattern: Location) -> Iterator[Location]:

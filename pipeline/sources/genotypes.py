@@ -53,7 +53,7 @@ def labels(samples: Array, variants: Array, **about_variants: Array) -> dict[str
 
 
 def join_variants(sources: Sequence[Source], request: Request) -> Source:
-    """From sources over (variant, sample), as files hold them. Blocks stay in that order in memory."""
+    """Blocks stay in memory as their files hold them, which is mostly a variant at a time."""
     first = sources[0]
     for each in sources[1:]:
         if not np.array_equal(each.coords[SAMPLE].values, first.coords[SAMPLE].values):

@@ -116,7 +116,8 @@ def _sizes(source: Source) -> dict[str, int]:
 
 def _sample_dim(sources: Sequence[Source], request: Request) -> str:
     """Of several sample dimensions, the one whose labels differ from file to file."""
-    known = {name for each in sources for name in (*_sizes(each), *each.coords)}
+    known = {dim for each in sources for dim in _sizes(each)}
+    known |= {name for each in sources for name, labels in each.coords.items() if not labels.ndim}
     for dims in (request.sample_dims, sources[0].sample_dims, ("time",)):
         if dims := tuple(dim for dim in dims or () if dim in known):
             varying = [dim for dim in dims if len({id(s.coords[dim]) for s in sources if dim in s.coords}) > 1]
@@ -254,9 +255,10 @@ def _in_order(sources: list[Source], dim: str) -> Source:
     _check_alike(sources, labelled, f"That {dim!r} has labels is", "Give all of the files a coordinate.")
     if len(sources) == 1 or not labelled[0]:
         return concatenate(sources, dim)
-    labels = _comparable(sources, dim)
-    check_apart(sources, labels, dim)
-    if labels[0].dtype.kind not in "iufM" and not _calendar(sources[0].coords[dim]):
+    key = _ordering_label(sources, dim)
+    labels = _comparable(sources, key)
+    _check_apart(sources, labels, key)
+    if labels[0].dtype.kind not in "iufM" and not _calendar(sources[0].coords[key]):
         return concatenate(sources, dim)
     order = sorted(range(len(sources)), key=lambda number: labels[number].min())
     for earlier, later in itertools.pairwise(order):
@@ -265,11 +267,20 @@ def _in_order(sources: list[Source], dim: str) -> Source:
             warnings.warn(f"{message} They share no label, so both are used.", PipelineWarning, stacklevel=2)
             break
     joined = concatenate([sources[number] for number in order], dim)
-    positions = compact(np.argsort(joined.coords[dim].values, kind="stable"))
+    positions = compact(np.argsort(joined.coords[key].values, kind="stable"))
     return joined if isinstance(positions, slice) else joined.isel({dim: positions})
 
 
-def check_apart(sources: Sequence[Source], labels: Sequence[Array], dim: str) -> None:
+def _ordering_label(sources: Sequence[Source], dim: str) -> str:
+    """Some models restart a counter in every file, and keep the dates beside it."""
+    first = sources[0].coords
+    if _calendar(first[dim]) or not _same(first[dim], sources[1].coords[dim]):
+        return dim
+    dates = (name for name, each in first.items() if each.dims == (dim,) and _calendar(each))
+    return next((name for name in dates if all(name in each.coords for each in sources)), dim)
+
+
+def _check_apart(sources: Sequence[Source], labels: Sequence[Array], dim: str) -> None:
     """No label may be in two files, or it would count twice."""
     codes, names = pd.factorize(np.concatenate(labels), use_na_sentinel=False)
     owners = np.repeat(np.arange(len(labels)), [len(each) for each in labels])

@@ -6,6 +6,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +56,7 @@ def _open(location: Location) -> Node:
     file, inside = finding.container_of(location)
     try:
         if file.suffix != ".zip":
-            return zarr.open(location.zarr_store(), mode="r")
+            return _listable(zarr.open(location.zarr_store(), mode="r"), location)
         finding.check_local(file, "A zipped store")
         root = _root_in_zip(file)
         return zarr.open(_Zipped(file.path, mode="r"), path=f"{root}/{inside}".strip("/"), mode="r")
@@ -65,6 +66,18 @@ def _open(location: Location) -> Node:
         raise InputError(f"There is no Zarr array or group at {location}. Check the path.") from None
     except (ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
         raise InputError(f"Cannot open {location} as a Zarr store: {error}") from None
+
+
+def _listable(node: Node, location: Location) -> Node:
+    if location.is_web and isinstance(node, zarr.Group) and node.metadata.consolidated_metadata is None:
+        with suppress(Exception):  # each server refuses in its own way
+            if next(node.keys(), None) is not None:
+                return node
+        raise InputError(
+            f"The web server does not list the arrays of {location}. Run zarr.consolidate_metadata on the store, "
+            "or give one array's URL."
+        )
+    return node
 
 
 def _root_in_zip(file: Location) -> str:
@@ -89,7 +102,14 @@ def _from_nodes(nodes: Sequence[tuple[Node, str, tuple[Location, ...]]], request
         if request.variables == (vcf_zarr.CALLS,):
             return replace(source, fields={vcf_zarr.CALLS: replace(source.fields[genotypes.NAME], name=vcf_zarr.CALLS)})
         return source
-    return join_samples((replace(_as_input(node, name, request), files=files) for node, name, files in nodes), request)
+    sources = (replace(_as_input(node, name, request), files=files) for node, name, files in nodes)
+    if len(nodes) > 1 and all(_holds_counts(node) for node, _, _ in nodes):
+        return genotypes.join_variants(list(sources), request)
+    return join_samples(sources, request)
+
+
+def _holds_counts(node: Node) -> bool:
+    return isinstance(node, zarr.Group) and node.attrs.get("kind") == "genotypes" and genotypes.NAME in node
 
 
 def _as_input(node: Node, name: str, request: Request) -> Source:

@@ -146,6 +146,13 @@ def test_julian_days_that_float32_could_not_tell_apart(tmp_path):
     np.testing.assert_array_equal(opened(split(data, tmp_path, 1)).coords["time"], data.time)
 
 
+def test_a_counter_that_restarts_with_dates_beside_it(tmp_path):
+    data = sea(20)
+    for name, part in (("b", data[:10]), ("a", data[10:])):
+        part.assign_coords(counter=("time", range(10))).swap_dims(time="counter").to_netcdf(tmp_path / f"{name}.nc")
+    assert_matches(pipeline.fit(tmp_path, n_components=2), reference(data, 2))
+
+
 def test_a_file_for_each_member(tmp_path):
     data = xr.concat(
         [sea(10, seed=seed) for seed in range(3)], pd.Index(["r1", "r2", "r10"], name="member", dtype=object)

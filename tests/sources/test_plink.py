@@ -97,6 +97,14 @@ def test_chromosomes_are_joined_in_natural_order_on_a_cluster(tmp_path):
         pipeline.plan(tmp_path)
 
 
+def test_converted_chromosomes_are_joined_too(tmp_path):
+    calls = cohort()
+    for start in (0, 100):
+        run = slice(start, start + 100)
+        pipeline.convert(write(tmp_path / str(start), calls[:, run], sites()[run]), tmp_path / f"{start}.zarr")
+    assert_matches(pipeline.fit(tmp_path / "*.zarr", **BINOMIAL), reference(standardised(calls), 3))
+
+
 def test_select_by_files_of_ids_and_chromosome(tmp_path):
     calls = cohort()
     (tmp_path / "keep.txt").write_text("#FID\tIID\n" + "".join(f"f{n}\t{n:03}\n" for n in range(0, 61, 2)))

@@ -1,6 +1,9 @@
 import pickle
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numcodecs
 import numpy as np
@@ -69,6 +72,25 @@ def test_a_group_inside_a_store(tmp_path, zarr_format, in_zip):
         pipeline.plan(root)
     with pytest.raises(InputError, match="oceans"):
         pipeline.plan(f"{root}/oceans")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_web_server_without_index_pages_needs_consolidated_metadata(tmp_path):
+    class Handler(SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            self.send_error(403)
+
+    path = store(sea(), tmp_path / "a.zarr", {"time": 30})
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/a.zarr"
+            with pytest.raises(InputError, match="consolidate_metadata"):
+                pipeline.plan(url)
+            zarr.consolidate_metadata(path)
+            assert pipeline.plan(url).n_samples == 60
+        finally:
+            server.shutdown()
 
 
 def test_stores_are_joined_in_the_order_of_their_dates(tmp_path, small_blocks):
