@@ -1,0 +1,35 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pipeline
+from pipeline.errors import StorageError
+from pipeline.exports import export_loadings, sheets
+from pipeline.settings import Settings
+from tests.reference import low_rank, reference, sea
+
+X = low_rank(40, 5)
+FRAME = pd.DataFrame(X, columns=list("abcde")).assign(name=["=1+1", *(f"n{i}" for i in range(39))])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "parquet"])
+def test_transform_and_convert_write_labelled_scores(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(sheets, "PART_BYTES", 1000)
+    model = pipeline.fit(FRAME, n_components=2, output=tmp_path / "r.zarr")
+    path = model.transform(FRAME, output=tmp_path / f"a.{suffix}")
+    with pytest.raises(StorageError, match="already exists"):
+        model.transform(FRAME, output=path)
+    model.transform(FRAME, output=path, overwrite=True)
+    for each in (path, pipeline.convert(tmp_path / "r.zarr", tmp_path / f"b.{suffix}")):
+        table = pd.read_parquet(each) if suffix == "parquet" else pd.read_csv(each, sep=",\t"[suffix == "tsv"])
+        np.testing.assert_allclose(table[["PC1", "PC2"]], reference(X, 2).scores, atol=1e-8)
+        assert table.name.tolist() == ["=1+1" if suffix == "parquet" else "'=1+1", *FRAME.name[1:]]
+
+
+def test_loadings_have_a_row_for_each_cell(tmp_path):
+    field = sea()
+    table = pd.read_csv(
+        export_loadings(pipeline.fit(field, n_components=2)._result, Settings(output=tmp_path / "l.csv"))
+    )
+    np.testing.assert_allclose(table[["PC1", "PC2"]].T, reference(field.values, 2).components, atol=1e-6)
+    np.testing.assert_array_equal(table.lat, np.repeat(field.lat.values, 12))

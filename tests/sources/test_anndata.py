@@ -1,0 +1,27 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+
+import pipeline
+from tests.reference import assert_matches, low_rank, reference
+
+X = np.maximum(low_rank(90, 20, mean=0), 0)
+
+
+@pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csc_matrix, np.array])
+@pytest.mark.parametrize("form", ["h5ad", "zarr", "memory"])
+def test_every_layout_gives_the_dense_answer_and_the_labels(kind, form, tmp_path):
+    obs = pd.DataFrame({"type": pd.Categorical(["T", "B", None] * 30)}, pd.Index([f"c{i}" for i in range(90)]))
+    given = data = anndata.AnnData(kind(X), obs, layers={"twice": kind(2 * X)})
+    if form != "memory":
+        getattr(data, f"write_{form}")(given := tmp_path / f"cells.{form}")
+    model = pipeline.fit(given, n_components=3)
+    assert_matches(model, reference(X, 3))
+    assert model.dataset["type"].values[:3].tolist() == ["T", "B", ""]
+    part = pipeline.fit(given, n_components=3, variables="twice", select={"type": ["B"]})
+    assert_matches(part, reference(2 * X[1::3], 3))
+    assert part.dataset["sample"].values[:2].tolist() == ["c1", "c4"]
+    pipeline.convert(given, tmp_path / "dense.zarr")
+    assert_matches(pipeline.fit(tmp_path / "dense.zarr", n_components=3), reference(X, 3))

@@ -1,0 +1,83 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pipeline
+from pipeline.errors import InputError, ResourceError
+from pipeline.sources.tabular import parquet
+from tests.reference import assert_matches, low_rank, reference, shared
+
+X = low_rank(60, 5).round(4)
+FRAME = pd.DataFrame(X, columns=list("abcde")).assign(name=[f"n{i}" for i in range(60)])
+CSV = FRAME.to_csv(index=False)
+
+
+def test_usarrests_and_longley():
+    dataset = pipeline.fit(shared("tables/USArrests.csv"), scale="std").dataset
+    np.testing.assert_allclose(dataset.explained_variance**0.5, [1.5748783, 0.9948694, 0.5971291, 0.4164494], atol=1e-7)
+    np.testing.assert_allclose(dataset.components[0], [0.5358995, 0.5831836, 0.2781909, 0.5434321], atol=1e-7)
+    columns = ["TOTEMP", "GNPDEFL", "GNP", "UNEMP", "ARMED", "POP", "YEAR"]
+    singular = [386119.788, 4983.74869, 2298.17332, 1341.58863, 1038.87133, 3.63034465, 0.400499985]
+    dataset = pipeline.fit(shared("tables/longley.csv"), variables=columns).dataset
+    np.testing.assert_allclose(dataset.singular_values, singular, rtol=1e-6)
+
+
+SAVED = {
+    "decimal commas": FRAME.to_csv(index=False, sep=";", decimal=","),
+    "tabs": FRAME.to_csv(index=False, sep="\t"),
+    "BOM and CRLF": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "blank rows": CSV.replace("n7\n", "n7\n\n,,,,,\n  \n"),
+    "title": "Arrests, by state\n\n" + CSV,
+    "padded title": "Arrests,,,,,\n" + CSV,
+    "row numbers": FRAME.to_csv(),
+    "write.table": FRAME.to_csv(sep=" ", index_label=False),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_csv_as_people_save_it(form, tmp_path):
+    (path := tmp_path / "it's.csv").write_bytes(SAVED[form].encode())
+    model = pipeline.fit(path, n_components=3)
+    assert_matches(model, reference(X, 3))
+    assert model.dataset["name"].values.tolist() == FRAME.name.tolist()
+
+
+@pytest.mark.parametrize("rows", [2, 40_000])
+def test_a_stray_word_is_named_with_its_row(rows, tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n\n" + "1.125,2.125\n" * rows + "3,oops\n4,5\n")
+    with pytest.raises(InputError, match=f"row {rows + 3:,}: 'oops' in the column 'b'"):
+        pipeline.fit(path)
+
+
+def test_refusals_name_the_cause(tmp_path):
+    (path := tmp_path / "t.csv").write_text(CSV, encoding="utf-16")
+    with pytest.raises(InputError, match="UTF-8"):
+        pipeline.fit(path)
+    path.write_text(CSV)
+    with pytest.raises(ResourceError, match="memory_limit"):
+        pipeline.fit(path, memory_limit="300MB")
+    assert pipeline.plan(path, select={"name": ["n1", "n2"]}).estimate
+    with pytest.raises(InputError, match="already seen"):
+        pipeline.fit(path, updatable=True).update(path)
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_parquet_files_with_embeddings(staged, tmp_path, monkeypatch):
+    if staged:
+        monkeypatch.setattr(parquet, "_ALWAYS_IN_PLACE", 0)
+        monkeypatch.setattr(parquet, "_USUAL_LIMIT", 0)
+    frame = FRAME[["a", "name"]].assign(vector=list(X), mode="x")
+    frame[:25].to_parquet(tmp_path / "0.parquet", row_group_size=10, index=False)
+    frame[25:].to_parquet(tmp_path / "1.parquet", row_group_size=10, index=False)
+    names = FRAME.name[::2].tolist()
+    model = pipeline.fit(f"{tmp_path}/*.parquet", n_components=3, select={"name": names}, output=tmp_path / "r.zarr")
+    assert_matches(model, reference(X[::2], 3))
+    assert model.dataset["name"].values.tolist() == names
+    assert set(model.dataset["mode_label"].values) == {"x"}
+
+
+def test_transform_matches_columns_by_name():
+    model = pipeline.fit(FRAME, n_components=3)
+    np.testing.assert_allclose(model.transform(FRAME.iloc[:, ::-1]), reference(X, 3).scores, atol=1e-8)
+    with pytest.raises(InputError, match="lacks the fit's column 'b'"):
+        model.transform(FRAME.drop(columns="b"))
