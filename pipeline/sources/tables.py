@@ -18,7 +18,7 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
     if len(kinds) > 1:
         raise InputError(f"The input mixes formats: {kinds[True]} and {kinds[False]}. Give one kind.")
     name = str(locations[0]) + (f" and {len(locations) - 1:,} more" if len(locations) > 1 else "")
-    return (parquet if True in kinds else delimited).open_files(locations, request, name)
+    return (parquet.open_files if True in kinds else delimited.open_files)(locations, request, name)
 
 
 def from_frame(data: Any, request: Request) -> Source:

@@ -81,3 +81,16 @@ def test_transform_matches_columns_by_name():
     np.testing.assert_allclose(model.transform(FRAME.iloc[:, ::-1]), reference(X, 3).scores, atol=1e-8)
     with pytest.raises(InputError, match="lacks the fit's column 'b'"):
         model.transform(FRAME.drop(columns="b"))
+
+
+def test_an_open_quote_never_swallows_rows(tmp_path):
+    (path := tmp_path / "t.csv").write_text(CSV.replace("n7\n", '"n7\n'))
+    with pytest.raises(InputError, match="row 9 opens a quote"):
+        pipeline.fit(path)
+
+
+def test_embeddings_and_numbered_headings_in_csv(tmp_path):
+    pd.DataFrame({"name": FRAME.name, "vector": X.tolist()}).to_csv(tmp_path / "lists.csv", index=False)
+    pd.DataFrame(X).to_csv(tmp_path / "numbered.csv.gz", index=False)
+    for name in ("lists.csv", "numbered.csv.gz"):
+        assert_matches(pipeline.fit(tmp_path / name, n_components=3), reference(X, 3))

@@ -122,7 +122,8 @@ def label_dtype(kind: pa.DataType, has_nulls: bool) -> np.dtype[Any]:
     if pa.types.is_duration(kind):
         return np.dtype("m8[ns]")
     if pa.types.is_floating(kind) or ((pa.types.is_integer(kind) or pa.types.is_boolean(kind)) and not has_nulls):
-        return np.dtype(kind.to_pandas_dtype())
+        exact: np.dtype[Any] = np.dtype(kind.to_pandas_dtype())
+        return exact
     return np.dtype(np.float64 if pa.types.is_integer(kind) and kind.bit_width < 64 else object)
 
 

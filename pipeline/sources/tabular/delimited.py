@@ -24,7 +24,7 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 1_000_000, 4_000_000  # bytes of text, unless 
 _BLOCKS_HELD = 70  # Arrow reads 32 ahead, and one block of single digits grows twelvefold, in several copies
 _COLUMN_BYTES = 5_000  # Arrow's converter and builder
 _FILES_SAMPLED = 8  # for the estimate of the rows
-_LABEL_TYPES = (np.dtype(np.int64), np.dtype(np.float64), np.dtype("M8[us]"))
+_LABEL_TYPES: tuple[np.dtype[Any], ...] = (np.dtype(np.int64), np.dtype(np.float64), np.dtype("M8[us]"))
 _CONVERSION = re.compile(r"column #(\d+): Row #(\d+): .*invalid value '(.*)'", re.DOTALL)
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
 
@@ -185,5 +185,5 @@ def _blank_rows(values: Array, labels: pa.Table) -> Array:
     blank: Array = np.isnan(values[:, 0])
     if blank.any():
         empty = (column.is_null().to_numpy() for column in labels.columns)
-        blank = reduce(np.logical_and, empty, np.isnan(values).all(axis=1))
+        blank = reduce(np.logical_and, empty, np.asarray(np.isnan(values).all(axis=1)))
     return blank

@@ -200,7 +200,7 @@ def read_dialect(location: Location) -> Dialect:
 
     header = [header[0].removeprefix("# "), *(cell or f"column{i}" for i, cell in enumerate(header[1:], 2))]
     names, nameless = distinct(header), [not cell for cell in rows[first][1]] + [False]
-    columns, numbers = {}, []
+    columns, numbers = {}, list[str]()
     for name, unnamed, cells in zip(names, nameless, zip(*body, strict=True), strict=False):
         if any(cells) or not unnamed:
             columns[name] = _column(cells)

@@ -21,7 +21,7 @@ class _HeldRows(Rows):
         self.table, self.groups = table, Axis.regular(len(table), step)
 
     def batches(self, group: int, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        return iter(self.table.select(columns)[self.groups.piece(group)].to_batches(size))
+        yield from self.table.select(columns)[self.groups.piece(group)].to_batches(size)
 
     def place(self, row: int) -> str:
         return f"Row {row:,} of the table, counting from 0"
@@ -38,7 +38,7 @@ def open_frame(data: Any, request: Request) -> Source:
     roles = assign_roles(columns, request, _NAME)
     rows = _HeldRows(table.select(list(roles.features)), batch_rows(roles))
     reader = RowReader(rows, roles, ReadCost(4 * BATCH_BYTES, 0, ARROW_BYTES, 6e-10))
-    labels = {}
+    labels: dict[str, Any] = {}
     for name in roles.labels:  # each apart, so that a task is sent only the column that it reads
         dtype = label_dtype(table[name].type, table[name].null_count > 0)
         labels |= labels_of(_HeldRows(table.select([name]), len(table)), {name: dtype})

@@ -129,7 +129,8 @@ class _LabelWriter:
     """Gathers small batches into row groups, so that the footer stays small."""
 
     def __init__(self, file: Any) -> None:
-        self.file, self.writer = file, None
+        self.file = file
+        self.writer: Any = None
         self.held: list[pa.Table] = []
         self.rows = self.bytes = 0
 
