@@ -83,9 +83,10 @@ def for_users(dataset: xr.Dataset) -> xr.Dataset:
             return variable
         if variable.nbytes <= _LOADED_BYTES:
             try:
-                return variable.compute()
+                loaded = variable.compute()
             except RuntimeError as error:
                 raise InputError(f"A chunk of {name!r} is damaged ({error}). Restore it, or run again.") from None
+            return loaded.astype(object) if loaded.dtype.kind == "T" else loaded  # much of xarray fails on StringDType
         return variable.chunk(variable.encoding.get("preferred_chunks") or "auto")
 
     variables = {name: ready(name, variable) for name, variable in dataset.variables.items()}

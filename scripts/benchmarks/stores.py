@@ -199,6 +199,39 @@ def table(path: Path) -> Array:
     return by_covariance(blocks())
 
 
+def many_samples(path: Path) -> Array:
+    """100 million samples with a time each. The data's chunks are links to one."""
+    block = (np.random.default_rng(0).standard_normal((1_000_000, 8)) * np.arange(8, 0, -1) + 280).astype("f4")
+    root = zarr.create_group(path)
+    values = root.create_array("x", shape=(10**8, 8), chunks=block.shape, dtype="f4", dimension_names=("time", "sensor"))
+    units = {"units": "seconds since 2020-01-01"}
+    time = root.create_array("time", shape=10**8, chunks=10**6, dtype="i8", dimension_names=["time"], attributes=units)
+    values[: 10**6] = block
+    for number in range(100):
+        time[number * 10**6 : (number + 1) * 10**6] = np.arange(10**6) + number * 10**6
+        if number:
+            (path / f"x/c/{number}").mkdir()
+            os.link(path / "x/c/0/0", path / f"x/c/{number}/0")
+    return by_covariance(block for _ in range(100))
+
+
+def many_features(path: Path) -> Array:
+    """10 million labelled features, a tenth of them masked, with one sample a chunk."""
+    random = np.random.default_rng(0)
+    values = random.standard_normal((32, 10**7), np.float32) * np.geomspace(9, 1, 32, dtype="f4")[:, None] + 280
+    values[:, np.arange(10**7) // 1000 % 10 == 0] = np.nan
+    dataset = xr.Dataset({"x": (("time", "cell"), values)}, {"cell": np.arange(10**7)})
+    dataset.to_zarr(path, encoding={"x": {"chunks": (1, 10**7)}}, consolidated=False)
+    return by_gram(values)
+
+
+def tiny_chunks(path: Path) -> Array:
+    """100,000 of them."""
+    (block,) = spectrum_rows(100_000, 128, 100_000)
+    zarr.create_array(path, data=block, chunks=(4, 32))
+    return by_covariance(iter([block]))
+
+
 def sst(path: Path) -> Array:
     import sst_to_zarr
 
@@ -224,6 +257,9 @@ MAKERS: dict[str, Callable[[Path], Array]] = {
     "square-tiled.zarr": square_tiled,
     "cells.h5ad": cells,
     "table.csv": table,
+    "many-samples.zarr": many_samples,
+    "many-features.zarr": many_features,
+    "tiny-chunks.zarr": tiny_chunks,
     "sst.zarr": sst,
     "broad.zarr": broad,
 }

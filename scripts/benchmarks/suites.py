@@ -126,6 +126,9 @@ SUITES: dict[str, list[Entry]] = {
         limited("genomes.zarr", "768MB", scale="binomial"),
         limited("square.zarr", "1GB"),
         limited("square-tiled.zarr", "1GB"),
+        limited("many-samples.zarr", "768MB", n_components=8),
+        limited("many-features.zarr", "768MB"),
+        limited("tiny-chunks.zarr", "768MB"),
     ],
     "formats": [limited("table.csv", "1GB"), limited("archive", "1GB"), limited("cells.h5ad", "1GB")],
     "cluster": [
