@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pipeline.errors import ResourceError
-from pipeline.plans import Budget, format_bytes
+from pipeline.plans import PROCESS_BYTES, Budget, format_bytes
 from pipeline.runtime.jobs import Scan
 
-# Python with xarray, Dask, Zarr, SciPy and their optional companions imported, and the allocator's slack.
-PROCESS_BYTES = 285_000_000
 _DISTRIBUTED_BYTES = 40_000_000
 _THREAD_BYTES = 12_000_000  # a thread's stack, heap arena and BLAS buffers
 

@@ -15,8 +15,9 @@ from pipeline.applying.reconstruct import reconstruct
 from pipeline.applying.transform import transform
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import update
+from pipeline.names import MODE, STATE
 from pipeline.outputs import StoreOutput, label_phase
-from pipeline.result import MODE, STATE, Result, for_users, open_result
+from pipeline.result import Result, for_users, open_result
 from pipeline.session import open_session
 from pipeline.sources.base import Source
 

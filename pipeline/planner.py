@@ -18,7 +18,7 @@ from pipeline.matrix.base import Recipe
 from pipeline.matrix.panels import Panels
 from pipeline.matrix.tiles import tile_length
 from pipeline.memory import Phase
-from pipeline.plans import Budget, Plan, format_bytes
+from pipeline.plans import PROCESS_BYTES, Budget, Plan, format_bytes
 from pipeline.settings import Settings
 from pipeline.solvers import SOLVERS
 from pipeline.solvers.base import DEFAULT_MODES, Cost, Shape
@@ -352,11 +352,11 @@ def choose(problem: Problem, budget: Budget) -> tuple[Route, Plan]:
 def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
     problem = route.problem
     chunk = max(field.chunks.cells * field.cell_bytes for field in problem.layout.fields)
-    excess = route.least_memory(budget) - memory.PROCESS_BYTES
+    excess = route.least_memory(budget) - PROCESS_BYTES
     if others := [name for name, other in routes.items() if other.threads(budget)]:
         return f"Raise it, or use solver: {others[0]}."
-    if budget.memory_bytes < memory.PROCESS_BYTES:
-        return f"Python and its libraries alone take about {format_bytes(memory.PROCESS_BYTES)}."
+    if budget.memory_bytes < PROCESS_BYTES:
+        return f"Python and its libraries alone take about {format_bytes(PROCESS_BYTES)}."
     if 5 * chunk > excess:
         return f"One chunk decodes to {format_bytes(chunk)}: raise the limit, or store the data in smaller chunks."
     if problem.settings.updatable:

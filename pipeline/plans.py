@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
+# Python with xarray, Dask, Zarr, SciPy and their optional companions imported, and the allocator's slack.
+PROCESS_BYTES = 285_000_000
+
 
 def format_bytes(count: float) -> str:
     for unit, size in (("EB", 1e18), ("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

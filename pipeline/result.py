@@ -13,23 +13,13 @@ import zarr
 from pipeline.errors import InputError
 from pipeline.layout import Data
 from pipeline.location import Location, storage_errors
+from pipeline.names import OVER_FEATURES, RESERVED, STATE
 from pipeline.settings import Mathematics
 from pipeline.sources import arrays, zarr_store
 from pipeline.sources.base import Field
 from pipeline.store.group import check_name
 
 FORMAT_VERSION = 1
-MODE, GROUP, STATE = "mode", "regression_group", "state"
-OVER_MODES = (
-    "explained_variance",
-    "explained_variance_ratio",
-    "singular_values",
-    "error_estimate",
-    "residual",
-)
-STATISTICS = ("feature_mean", "feature_std", "feature_scale", "feature_weight")
-OVER_FEATURES = ("components", *STATISTICS)
-_RESERVED = (MODE, GROUP, STATE, "scores", "total_variance", "mode_shift", *OVER_MODES, *OVER_FEATURES)
 _LOADED_BYTES = 4_000_000  # of one variable; larger ones stay in the store
 _LONGEST_INDEX = 1_000_000
 
@@ -51,7 +41,7 @@ def labels_of(data: Data, scores: bool) -> dict[str, xr.Variable]:
 def check_names(data: Data) -> None:
     variables = [field.name for field in data.layout.fields]
     taken = {
-        *_RESERVED,
+        *RESERVED,
         *(suffixed(name, variable, variables) for name in OVER_FEATURES for variable in variables),
     }
     labels = labels_of(data, scores=True)
@@ -174,7 +164,7 @@ def _check_whole(root: zarr.Group, location: Location) -> None:
     files = {path.removeprefix(f"{location.path}/") for path in location.fs.find(location.path)}
     labels = json.loads(str(root.attrs["labels"]))
     for name, array in root.members(max_depth=1):
-        known = name in (*_RESERVED, *labels) or name.startswith((STATE, *OVER_FEATURES))
+        known = name in (*RESERVED, *labels) or name.startswith((STATE, *OVER_FEATURES))
         if isinstance(array, zarr.Array) and known:
             for place in np.ndindex(array.cdata_shape if array.ndim else ()):
                 if (key := f"{name}/{array.metadata.encode_chunk_key(place)}") not in files:

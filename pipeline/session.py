@@ -56,7 +56,7 @@ def open_session(
 ) -> Iterator[Session]:
     """`work` must hold everything beside the source that decides the output."""
     with (
-        open_workspace(settings, (*source.files, *also_read)) as workspace,
+        open_workspace(settings, (*source.origin, *source.files, *also_read)) as workspace,
         open_runtime(settings) as runtime,
     ):
         fingerprint = source.fingerprint()

@@ -16,7 +16,8 @@ from pipeline.analysis.prepared import Prepared
 from pipeline.errors import listing, require
 from pipeline.grid import Array, Grid
 from pipeline.layout import Data
-from pipeline.result import MODE, Result
+from pipeline.names import MODE
+from pipeline.result import Result
 from pipeline.selection import are_dates
 from pipeline.settings import Settings
 

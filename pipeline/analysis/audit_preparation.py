@@ -14,7 +14,7 @@ from dask.base import compute
 
 from pipeline.analysis.checks import Check
 from pipeline.analysis.prepared import Prepared
-from pipeline.result import STATE, STATISTICS
+from pipeline.names import STATE, STATISTICS
 from pipeline.sources.arrays import field_of
 from pipeline.sources.base import Field
 

@@ -7,7 +7,8 @@ import xarray as xr
 
 from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import combined, score_covariance
-from pipeline.result import MODE, Result, for_users, suffixed
+from pipeline.names import MODE
+from pipeline.result import Result, for_users, suffixed
 from pipeline.settings import Settings
 
 

@@ -8,7 +8,8 @@ import xarray as xr
 from pipeline.applying.projection import unmixing_of
 from pipeline.errors import SettingsError
 from pipeline.grid import Array
-from pipeline.result import MODE, Result
+from pipeline.names import MODE
+from pipeline.result import Result
 
 
 def is_rotated(result: Result) -> bool:

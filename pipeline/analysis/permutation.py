@@ -23,8 +23,9 @@ from pipeline.grid import Array, Axis, Grid, Index
 from pipeline.layout import arrange
 from pipeline.location import Location
 from pipeline.matrix.regression import Design, Rows
+from pipeline.names import MODE
 from pipeline.progress import display
-from pipeline.result import MODE, Result
+from pipeline.result import Result
 from pipeline.runtime import jobs
 from pipeline.runtime.lazy import by_place
 from pipeline.session import open_session

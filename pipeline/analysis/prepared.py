@@ -20,7 +20,8 @@ from pipeline.applying.projection import prepare, unmixing_of
 from pipeline.errors import InputError
 from pipeline.grid import Array
 from pipeline.layout import Data
-from pipeline.result import MODE, STATE, Result
+from pipeline.names import MODE, STATE
+from pipeline.result import Result
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.selection import are_dates, labels_for, positions_of
 from pipeline.settings import Settings

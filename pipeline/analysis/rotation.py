@@ -22,8 +22,9 @@ from pipeline.analysis.modes import leading_count, require_unrotated
 from pipeline.errors import AccuracyWarning, SettingsError, suggestion
 from pipeline.fitting.signs import Leaders, name_order
 from pipeline.grid import Array, Axis, Box, Grid, Index
+from pipeline.names import MODE, OVER_MODES, STATE
 from pipeline.outputs import CHUNK_BYTES, MemoryOutput, label_phase, table_grid, write_fields
-from pipeline.result import MODE, OVER_MODES, STATE, Result, open_result
+from pipeline.result import Result, open_result
 from pipeline.session import open_session
 from pipeline.settings import Settings
 from pipeline.sources.base import Field, ReadCost, Reader, Source

@@ -15,7 +15,8 @@ from pipeline.applying.projection import prepare
 from pipeline.applying.projector import ErrorProjector
 from pipeline.errors import InputError, SettingsError, listing, require
 from pipeline.grid import Array
-from pipeline.result import MODE, Result, for_users
+from pipeline.names import MODE
+from pipeline.result import Result, for_users
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Settings
 

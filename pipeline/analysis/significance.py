@@ -7,7 +7,8 @@ import xarray as xr
 
 from pipeline.errors import SettingsError, listing
 from pipeline.grid import Array
-from pipeline.result import MODE, Result, for_users
+from pipeline.names import MODE
+from pipeline.result import Result, for_users
 
 
 def north(result: Result, effective_samples: float | str | None = None) -> xr.Dataset:

@@ -14,7 +14,8 @@ from pipeline.grid import Array, whole
 from pipeline.layout import Data
 from pipeline.matrix import filling
 from pipeline.matrix.regression import Design, design_for
-from pipeline.result import MODE, Result, check_names
+from pipeline.names import MODE
+from pipeline.result import Result, check_names
 from pipeline.runtime.jobs import Scan
 from pipeline.settings import Mathematics, Settings
 from pipeline.sources.base import Source

@@ -16,7 +16,8 @@ from pipeline.matrix.base import bad_value
 from pipeline.matrix.filling import overlap_in_gaps
 from pipeline.matrix.regression import Design, Rows
 from pipeline.matrix.tiles import BadValueError, Gaps, find_gaps, subtract, tile_length
-from pipeline.result import STATE, Result
+from pipeline.names import STATE
+from pipeline.result import Result
 from pipeline.sources.base import Field
 
 SLICE_BYTES = 8_000_000

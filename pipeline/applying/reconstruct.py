@@ -14,8 +14,9 @@ from pipeline.errors import InputError, SettingsError, listing
 from pipeline.grid import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.layout import Data, Layout
 from pipeline.matrix.regression import Design, design_for
+from pipeline.names import MODE
 from pipeline.outputs import StoreOutput, label_phase, write_fields
-from pipeline.result import MODE, Result, for_users
+from pipeline.result import Result, for_users
 from pipeline.runtime.jobs import Part, Scan
 from pipeline.runtime.lazy import as_dask, by_place
 from pipeline.runtime.threads import ThreadRuntime

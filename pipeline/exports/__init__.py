@@ -6,7 +6,8 @@ from pipeline import memory
 from pipeline.errors import InputError, SettingsError
 from pipeline.exports.sheets import Sheet
 from pipeline.exports.writing import SUFFIXES, disk_bytes, is_table, write_table, writing_phase
-from pipeline.result import MODE, Result
+from pipeline.names import MODE
+from pipeline.result import Result
 from pipeline.session import open_session
 from pipeline.settings import Settings
 from pipeline.sources.base import Source

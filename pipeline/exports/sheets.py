@@ -10,7 +10,7 @@ import xarray as xr
 
 from pipeline.grid import Array, Axis, Box, Grid, shape_of
 from pipeline.layout import spread
-from pipeline.result import MODE
+from pipeline.names import MODE
 from pipeline.sources.base import Field
 
 PART_BYTES = 16_000_000

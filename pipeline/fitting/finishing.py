@@ -12,9 +12,10 @@ from pipeline.grid import Array, Axis, Grid, whole
 from pipeline.layout import Layout
 from pipeline.matrix.tall import TallMatrix
 from pipeline.matrix.wide import WideMatrix
+from pipeline.names import GROUP, MODE, STATE, STATISTICS
 from pipeline.outputs import Output, local_runtime, table_field, table_grid
 from pipeline.planner import Problem
-from pipeline.result import GROUP, MODE, STATE, STATISTICS, suffixed
+from pipeline.result import suffixed
 from pipeline.runtime.base import Runtime
 from pipeline.runtime.jobs import Block, Job, Part, Scan
 from pipeline.sources.arrays import NumpyReader

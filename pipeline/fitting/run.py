@@ -21,11 +21,12 @@ from pipeline.matrix.base import Matrix, Recipe
 from pipeline.matrix.panels import restage
 from pipeline.matrix.tall import TallMatrix
 from pipeline.matrix.wide import WideMatrix
+from pipeline.names import MODE, STATE
 from pipeline.outputs import MemoryOutput, Output, StoreOutput, label_phase
 from pipeline.planner import Problem, Route
 from pipeline.plans import Budget, Plan
 from pipeline.progress import log
-from pipeline.result import MODE, STATE, Result, check_names, labels_of, open_result
+from pipeline.result import Result, check_names, labels_of, open_result
 from pipeline.runtime import budget_for, machine
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings

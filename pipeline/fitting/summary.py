@@ -16,8 +16,9 @@ from pipeline.fitting.finishing import Modes
 from pipeline.grid import Array
 from pipeline.matrix import filling, regression
 from pipeline.matrix.base import Matrix
+from pipeline.names import MODE
 from pipeline.planner import check_modes
-from pipeline.result import FORMAT_VERSION, MODE
+from pipeline.result import FORMAT_VERSION
 from pipeline.store.group import as_json
 
 

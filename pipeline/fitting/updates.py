@@ -17,8 +17,9 @@ from pipeline.matrix.kernels import ScatterSum
 from pipeline.matrix.tall import TallMatrix
 from pipeline.matrix.tall_passes import TallSum
 from pipeline.moments import Census, Mean
+from pipeline.names import MODE, STATE
 from pipeline.outputs import Output
-from pipeline.result import MODE, STATE, Result
+from pipeline.result import Result
 from pipeline.selection import are_dates, label_text
 from pipeline.session import Session
 from pipeline.settings import Settings
@@ -43,9 +44,10 @@ def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
         seen = Seen(parent.state["seen"].to_numpy(), **parent.info("seen"))
     source, dims = data.source, data.layout.sample_dims
     labels = {dim: _labels(data, dim) for dim in dims}
-    if source.kind == "table":
-        return seen._replace(inputs=seen.inputs + [_new_file(file, seen) for file in session.given.files])
-    if not any(labels.values()):
+    files = session.given.files
+    if source.kind == "table" and not any(file.fs.isdir(file.path) for file in files):
+        return seen._replace(inputs=seen.inputs + [_new_file(file, seen) for file in files])
+    if source.kind == "table" or not any(labels.values()):  # a converted table's rows count from the start again
         mark = (0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} {source.selection}".encode()))
         if session.fingerprint and mark in map(tuple, seen.inputs):
             raise InputError(f"The model already holds the samples of {source.name}.")

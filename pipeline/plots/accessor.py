@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.errors import SettingsError, require, suggestion
+from pipeline.names import MODE
 from pipeline.plots.cells import Cells
-from pipeline.result import MODE, Result
+from pipeline.result import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -14,7 +14,8 @@ from pipeline.errors import SettingsError
 from pipeline.grid import Array, Box, Grid
 from pipeline.layout import flat_positions, spread
 from pipeline.location import storage_errors
-from pipeline.result import MODE, Result
+from pipeline.names import MODE
+from pipeline.result import Result
 from pipeline.selection import are_dates
 from pipeline.sources.base import Field
 

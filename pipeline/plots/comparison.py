@@ -14,11 +14,12 @@ from pipeline.applying.reconstruct import reconstruct
 from pipeline.errors import SettingsError, listing, suggestion
 from pipeline.grid import Array
 from pipeline.location import storage_errors
+from pipeline.names import MODE
 from pipeline.plots import features
 from pipeline.plots.cells import MOST_RANKED, Cells, texts
 from pipeline.plots.maps import LONGEST_SIDE, draw_plane
 from pipeline.plots.style import DIVERGING, SEQUENTIAL, colour_bar, literal, with_units
-from pipeline.result import MODE, Result
+from pipeline.result import Result
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.selection import labels_for, positions_of
 from pipeline.session import scratch_until_exit

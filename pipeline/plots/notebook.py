@@ -4,7 +4,8 @@ from html import escape
 from itertools import accumulate
 
 from pipeline.errors import listing
-from pipeline.result import MODE, Result
+from pipeline.names import MODE
+from pipeline.result import Result
 
 _MOST_ROWS = 20
 

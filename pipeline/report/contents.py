@@ -9,13 +9,14 @@ import numpy as np
 from pipeline import progress
 from pipeline.applying.conforming import open_like
 from pipeline.errors import PipelineError
+from pipeline.names import MODE
 from pipeline.plots import Plots, notebook
 from pipeline.plots.colouring import natural_color
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
 from pipeline.report import tables
 from pipeline.report.figures import Picture, picture, report_style
-from pipeline.result import MODE, Result
+from pipeline.result import Result
 from pipeline.selection import label_text
 from pipeline.settings import Settings
 

@@ -106,7 +106,7 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
 
 
 def _zarr_group(location: Location) -> zarr.Group:
-    node = zarr_store._open(location)
+    node = zarr_store.open_node(location)
     assert isinstance(node, zarr.Group)
     return node
 

@@ -11,13 +11,9 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from pipeline.grid import Array
+from pipeline.names import RESERVED
 
-# What a result, or a converted store, calls its own variables and dimensions.
-TAKEN = frozenset(
-    """mode regression_group state scores total_variance mode_shift explained_variance explained_variance_ratio
-    singular_values error_estimate residual components feature_mean feature_std feature_scale feature_weight
-    feature data zarr.json""".split()  # noqa: SIM905
-)
+TAKEN = frozenset((*RESERVED, "feature", "data", "zarr.json"))  # with what a converted store uses
 _LONGEST_NAME = 60  # characters, so that it fits in a file's name
 _LONGEST_RUN = 32_768  # labels decoded at once
 

@@ -38,7 +38,7 @@ class _Zipped(ZipStore):
 
 
 def open_source(locations: Sequence[Location], request: Request) -> Source:
-    return _from_nodes([(_open(each), str(each), (finding.container_of(each)[0],)) for each in locations], request)
+    return _from_nodes([(open_node(each), str(each), (finding.container_of(each)[0],)) for each in locations], request)
 
 
 def from_object(node: Node, request: Request) -> Source:
@@ -49,10 +49,10 @@ def from_object(node: Node, request: Request) -> Source:
 
 
 def holds_anndata(location: Location) -> bool:
-    return _open(location).attrs.get("encoding-type") == "anndata"
+    return open_node(location).attrs.get("encoding-type") == "anndata"
 
 
-def _open(location: Location) -> Node:
+def open_node(location: Location) -> Node:
     file, inside = finding.container_of(location)
     try:
         if file.suffix != ".zip":

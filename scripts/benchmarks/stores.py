@@ -203,7 +203,9 @@ def many_samples(path: Path) -> Array:
     """100 million samples with a time each. The data's chunks are links to one."""
     block = (np.random.default_rng(0).standard_normal((1_000_000, 8)) * np.arange(8, 0, -1) + 280).astype("f4")
     root = zarr.create_group(path)
-    values = root.create_array("x", shape=(10**8, 8), chunks=block.shape, dtype="f4", dimension_names=("time", "sensor"))
+    values = root.create_array(
+        "x", shape=(10**8, 8), chunks=block.shape, dtype="f4", dimension_names=("time", "sensor")
+    )
     units = {"units": "seconds since 2020-01-01"}
     time = root.create_array("time", shape=10**8, chunks=10**6, dtype="i8", dimension_names=["time"], attributes=units)
     values[: 10**6] = block

@@ -17,7 +17,7 @@ from pipeline.sources.tabular.columns import Column, Roles, assign_roles, check_
 from pipeline.sources.tabular.frames import pandas_index
 from pipeline.sources.tabular.row_groups import BUFFER_BYTES, Footer, ParquetRows, footer_of, opened
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, batch_rows, labels_of, table_source
-from pipeline.sources.tabular.staging import PROCESS_BYTES, Batch, Staging
+from pipeline.sources.tabular.staging import BASE_BYTES, Batch, Staging
 
 _HEAD = 256  # rows that tell the length of lists
 _USUAL_LIMIT = 4_000_000_000  # where the user set none
@@ -98,7 +98,7 @@ def open_files(locations: Sequence[Location], request: Request, name: str) -> So
 
     dtypes, work = survey.dtypes(), survey.decoding_bytes + 6 * max(BATCH_BYTES, 128 * roles.width)
     group_bytes = rows.groups.step * roles.width * roles.dtype.itemsize
-    room = (request.memory_bytes or _USUAL_LIMIT) - PROCESS_BYTES - work
+    room = (request.memory_bytes or _USUAL_LIMIT) - BASE_BYTES - work
     if group_bytes > max(_ALWAYS_IN_PLACE, room // _GROUPS_IN_MEMORY):
         note = (
             f"Row groups of {rows.groups.step:,} rows are too large for the memory, so the table is copied to scratch"

@@ -20,7 +20,7 @@ import pyarrow.parquet
 from pipeline.errors import InputError, ResourceError, StorageError
 from pipeline.grid import Array, Axis, Index
 from pipeline.location import Location, storage_errors
-from pipeline.plans import format_bytes
+from pipeline.plans import PROCESS_BYTES, format_bytes
 from pipeline.progress import display, log
 from pipeline.sources.annotations import lazy_labels
 from pipeline.sources.base import ReadCost, Reader, Source
@@ -28,7 +28,7 @@ from pipeline.sources.tabular.columns import SAMPLE, Roles
 from pipeline.sources.tabular.row_groups import ParquetRows, footer_of
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, labels_of, table_source
 
-PROCESS_BYTES = 285_000_000 + ARROW_BYTES
+BASE_BYTES = PROCESS_BYTES + ARROW_BYTES
 _LABEL_GROUP_ROWS, _LABEL_GROUP_BYTES = 65_536, 8_000_000
 _STEPS = 100
 
@@ -81,7 +81,7 @@ class Staging:
         return state if whole else None
 
     def _check_room(self, folder: Location) -> None:
-        needed = math.ceil((PROCESS_BYTES + self.work_bytes) / 1e7) * 10**7
+        needed = math.ceil((BASE_BYTES + self.work_bytes) / 1e7) * 10**7
         if self.memory_bytes and needed > self.memory_bytes:
             raise ResourceError(
                 f"Reading {self.name} needs a memory_limit of at least {format_bytes(needed)}, and the limit is "
