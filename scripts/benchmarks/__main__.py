@@ -76,7 +76,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--seconds", default=120.0, show_default=True, help="The cap on one run.")
 @click.option("--only", default="", help="Only the entries whose labels match one of these words, separated by commas.")
 def main(suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, only: str) -> None:
-    bench = Bench(folder.absolute(), seconds, 0.7 * psutil.virtual_memory().total)
+    bench = Bench(folder.absolute(), seconds, 0.5 * psutil.virtual_memory().total)
     for name in suites or [each for each in SUITES if not each.startswith("gpu")]:
         entries = [each for each in SUITES[name] if any(word in each.label for word in only.split(","))]
         stores = dict.fromkeys(each.store for each in entries)

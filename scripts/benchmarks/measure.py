@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +19,9 @@ def measure(contestant: str, store: Path, options: dict[str, Any], seconds: floa
     with tempfile.TemporaryDirectory(dir=store.parent) as out, Path(out, "log").open("w+") as log:
         command = [sys.executable, "-m", "benchmarks.child", contestant, str(store), out, json.dumps(options)]
         child = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        # Polling alone is too slow for a peer that fills the memory in one allocation.
+        resource.prlimit(child.pid, resource.RLIMIT_DATA, (int(memory * 1.15),) * 2)
+        Path(f"/proc/{child.pid}/oom_score_adj").write_text("1000")
         start, peak, failure = time.monotonic(), 0, None
         try:
             while child.poll() is None and failure is None:
