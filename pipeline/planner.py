@@ -1,7 +1,6 @@
 """From shapes, chunks and a budget to a plan. Nothing here reads data or lists chunks."""
 
 import math
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from pipeline import memory
 from pipeline.errors import InputError, ResourceError, SettingsError
 from pipeline.layout import Layout
 from pipeline.location import Location
-from pipeline.matrix import cuda, filling, tall, wide
+from pipeline.matrix import filling, tall, wide
 from pipeline.matrix.base import Recipe
 from pipeline.matrix.panels import Panels
 from pipeline.matrix.tiles import tile_length
@@ -46,7 +45,6 @@ class Problem:
     earlier_samples: int = 0  # in the moments that an update starts from
     cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
     scratch_fits: Callable[[int], bool] = lambda size: True
-    device_bytes: int | None = None  # free on this process's GPU, if that is where the products run
 
     @property
     def n_samples(self) -> int:
@@ -105,8 +103,7 @@ class Route:
         cells = (
             scan.nbytes / 4 if self.panels.sparse and self.cost.takes_sparse else self.panels.long * self.panels.short
         )
-        seconds = self.cost.seconds / (cuda.SPEED_UP if self.problem.settings.device == "cuda" else 1)
-        seconds += self.sweeps * (scan.read_seconds + cells * _PREPARE_SECONDS)
+        seconds = self.cost.seconds + self.sweeps * (scan.read_seconds + cells * _PREPARE_SECONDS)
         if self.restaged:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
@@ -135,7 +132,6 @@ class Route:
         tile = max(tile, cells * self.dtype.itemsize) + 3 * cells  # with the masks of its gaps
         tile += cells * panels.layout.dtype.itemsize * (panels.wide + panels.sparse)
         tile += 8 * cells * (2 * bool(recipe.design) + 5 * (recipe.missing == "iterate"))
-        tile += 2 * 8 * cells * (problem.settings.device == "cuda")  # pinned, in a power of two
         tile += filling.WORK_BYTES * (recipe.missing == "iterate") + 8 * lines * 2 * width
         regression = 8 * 5 * problem.groups * lines * panels.wide
         if panels.sparse:
@@ -147,7 +143,6 @@ class Route:
     def _resident(self) -> int:
         """Of every process: the readers' libraries, and the design of a regression."""
         readers = max(self.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
-        readers += cuda.RESIDENT_BYTES * (self.problem.settings.device == "cuda")
         return readers + 32 * self.problem.layout.n_samples * bool(self.problem.groups)
 
     @property
@@ -235,16 +230,7 @@ class Route:
 
     def threads(self, budget: Budget) -> int:
         blocks = max(self.panels.scan.count, self.stored.restaging_scan.count * self.restaged)
-        return min(memory.threads_within(self.phases, budget), blocks, self.device_threads)
-
-    @property
-    def device_threads(self) -> int:
-        """Folds that the GPU can hold: each has a total, a product, a tile and a finished partial."""
-        if self.problem.device_bytes is None:
-            return sys.maxsize
-        tile = 8 * self.panels.short * self.tile_lines(self.cost.square_tiles, self.dtype.itemsize)
-        room = 0.9 * self.problem.device_bytes - 5 * self.cost.partial_bytes
-        return max(0, int(room // (4 * self.cost.partial_bytes + 4 * tile)))
+        return min(memory.threads_within(self.phases, budget), blocks)
 
     def with_solver(self, solver: str, budget: Budget) -> "Route":
         """For a step up in precision, over the same panels."""
@@ -272,7 +258,6 @@ def _routes(problem: Problem, solver: str, stored: Panels, restaged: bool) -> li
         dtype.itemsize,
         density,
         isinstance(settings.n_components, float),
-        settings.device == "cuda",
     )
     return [
         Route(problem, solver, stored, restaged, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)
@@ -319,8 +304,6 @@ def _check(problem: Problem) -> None:
         check_modes(settings.n_components, problem.n_samples, layout.n_features)
     if settings.missing == "iterate" and isinstance(settings.n_components, float):
         raise SettingsError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count.")
-    if settings.device == "cuda" and any(field.density is not None for field in layout.fields):
-        raise SettingsError("device: cuda takes dense tiles, which would waste this sparse input. Use device: cpu.")
     if settings.updatable and settings.solver in ("gram", "krylov"):
         raise SettingsError(f"updatable needs moments, which {settings.solver} never forms. Use covariance or tsqr.")
 
@@ -341,8 +324,6 @@ def choose(problem: Problem, budget: Budget) -> tuple[Route, Plan]:
     fitting = [route for route in allowed if route.threads(budget)]
     if not fitting:
         smallest = min(allowed, key=lambda route: route.least_memory(budget))
-        if not smallest.device_threads:
-            raise ResourceError(f"{smallest.solver} needs more memory than the GPU has free. Use device: cpu.")
         raise memory.refusal(smallest.least_memory(budget), budget, "This fit", _cause(smallest, routes, budget))
     route = _cheapest(fitting)
     passed_over = {name: _reason(routes.get(name), route, budget) for name in SOLVERS if name != route.solver}
@@ -371,8 +352,6 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
-    if not other.device_threads:
-        return "needs more memory than the GPU has free"
     if not other.threads(budget):
         return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
     if other.lacks_scratch and not chosen.lacks_scratch:

@@ -27,8 +27,6 @@ def _flatten(value: Any) -> tuple[bytes, list[Array]]:
     arrays: list[Array] = []
 
     def outline(item: Any) -> Any:
-        if hasattr(item, "__cuda_array_interface__"):
-            item = item.get(order="A")
         if isinstance(item, np.ndarray):
             transposed = item.flags.f_contiguous and not item.flags.c_contiguous
             stored = item.T if transposed else item

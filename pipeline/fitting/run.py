@@ -16,7 +16,6 @@ from pipeline.fitting.decomposition import Outcome, decompose
 from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
 from pipeline.layout import Data, arrange
 from pipeline.location import storage_errors
-from pipeline.matrix import cuda
 from pipeline.matrix.base import Matrix, Recipe
 from pipeline.matrix.panels import restage
 from pipeline.matrix.tall import TallMatrix
@@ -82,7 +81,6 @@ def _choose(
         earlier_samples=parent.dataset.attrs["n_samples"] if parent else 0,
         cache_bytes=machine.memory_bytes() // 2 * has_scratch,
         scratch_fits=lambda size: workspace.shortage(size, 0) is None,
-        device_bytes=cuda.free_bytes() if settings.device == "cuda" and not budget.workers else None,
     )
     return planner.choose(problem, budget)
 
@@ -148,15 +146,13 @@ def run(session: Session, data: Data, settings: Settings, parent: Result | None 
         log.info("%s", line)
     route, made = _choose(data, settings, session.workspace, runtime.budget, parent)
     seen = updates.seen_after(parent, data, session) if settings.updatable else None
-    cut = f"{route.solver} {route.stored.wide} {route.restaged} {settings.device} {data.source.selection}"
+    cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
     output = session.start(cut, made.scratch_bytes, route.problem.output_bytes(route.modes))
     log.info("%s samples × %s features, through %s", f"{made.n_samples:,}", f"{made.n_features:,}", made.solver)
 
     runtime.threads = made.threads
     panels = restage(route.stored, session.workspace.spools / "input", runtime) if route.restaged else route.stored
-    matrix: Matrix[Any] = (WideMatrix if panels.wide else TallMatrix)(
-        data, panels, route.problem.recipe, runtime, settings.device
-    )
+    matrix: Matrix[Any] = (WideMatrix if panels.wide else TallMatrix)(data, panels, route.problem.recipe, runtime)
     if isinstance(matrix, TallMatrix):
         matrix.keeps_moments = settings.updatable
         if parent is not None:

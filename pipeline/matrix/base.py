@@ -12,7 +12,6 @@ from pipeline import records
 from pipeline.errors import InputError
 from pipeline.grid import Array
 from pipeline.layout import Data
-from pipeline.matrix.cuda import on_device
 from pipeline.matrix.kernels import Kernel, Product, Scatter, ScatterSum, Total, Triangle
 from pipeline.matrix.panels import Panels
 from pipeline.matrix.regression import Design, design_for
@@ -62,8 +61,7 @@ class Matrix(ABC, Generic[Knowledge]):
 
     known: Knowledge
 
-    def __init__(self, data: Data, panels: Panels, recipe: Recipe, runtime: Runtime, device: str) -> None:
-        self.device = device
+    def __init__(self, data: Data, panels: Panels, recipe: Recipe, runtime: Runtime) -> None:
         self.data, self.panels, self.recipe, self.runtime = data, panels, recipe, runtime
         self.dtype: np.dtype[Any] = np.dtype(np.float64)  # of the products
         self.attempt = ""  # names the work in checkpoints
@@ -116,14 +114,6 @@ class Matrix(ABC, Generic[Knowledge]):
             if not finished(state):
                 self.runtime.save(name, (state, self.known, self.passes))
         return state
-
-    @property
-    def has_own_gpu(self) -> bool:
-        """A cluster's client need not have one."""
-        return self.device == "cuda" and not self.runtime.budget.workers
-
-    def _placed(self, kernel: Kernel[Total]) -> Kernel[Total]:
-        return on_device(kernel, resident=self.has_own_gpu) if self.device == "cuda" else kernel
 
     def _run(self, job: Job[Partial], title: str, name: str) -> Partial:
         try:

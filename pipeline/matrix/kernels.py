@@ -33,10 +33,6 @@ class Kernel(ABC, Generic[Total]):
     @abstractmethod
     def merge(self, first: Total, second: Total) -> Total: ...
 
-    def finish(self, total: Total) -> Total:
-        """Called once all rows are in, before another thread sees the total."""
-        return total
-
     def collect(self, total: Total) -> Total:
         """The last merge's total, in the form that solvers take. It can still be added to and merged."""
         return total

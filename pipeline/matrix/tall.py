@@ -93,12 +93,12 @@ class TallMatrix(Matrix[TallKnowledge]):
         self.known = self.known._replace(coefficients=coefficients, squares=None)
 
     def _sum(self, kernel: Kernel[Total], name: str) -> Total:
-        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), self._placed(kernel))
+        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), kernel)
         summed = self._run(job, kernel.title, name)
         known = self.known
-        summed = summed._replace(total=job.kernel.collect(summed.total))
+        summed = summed._replace(total=kernel.collect(summed.total))
         if self.earlier and known.mean is None:
-            summed = SumPass(job.scan, job.tiles, kernel).merge(self.earlier, summed)
+            summed = job.merge(self.earlier, summed)
         if known.mean is None:
             self._check_gaps(summed.census if known.census is None else known.census)
             known = known._replace(census=known.census or summed.census, mean=summed.mean, samples=summed.census.lines)

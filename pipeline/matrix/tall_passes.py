@@ -150,14 +150,14 @@ class SumPass(Job[TallSum], Generic[Total]):
                 self.kernel.add(total, values)
         if self.tiles.mean is not None:  # nothing was counted, so nothing need be saved
             census, mean = Census.of_nothing(0), Mean.of_nothing(0)
-        return TallSum(census, mean, self.kernel.finish(total))
+        return TallSum(census, mean, total)
 
     def merge(self, first: TallSum, second: TallSum) -> TallSum:
         mean, bridge = first.mean.merge(second.mean)
         total = self.kernel.merge(first.total, second.total)
         if bridge.any():
             self.kernel.add(total, bridge[None])
-        return TallSum(first.census.merge(second.census), mean, self.kernel.finish(total))
+        return TallSum(first.census.merge(second.census), mean, total)
 
 
 class RegressionPass(Job[Sums]):

@@ -43,9 +43,9 @@ class WideMatrix(Matrix[WideKnowledge]):
         if self.known.census is None and statistics_passes(self.recipe):
             self.once(f"{self.attempt}-census", self._count)
         counted = self.known.census is not None
-        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), self._placed(kernel))
+        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), kernel)
         summed = self._run(job, kernel.title, name)
-        total: Total = job.kernel.collect(summed.total)
+        total: Total = kernel.collect(summed.total)
         if not counted:
             self._check_gaps(summed.census)
             self.known = self.known._replace(census=summed.census)

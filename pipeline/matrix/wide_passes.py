@@ -168,7 +168,7 @@ class SumPass(Job[WideSum], Generic[Total]):
                 active += int(np.count_nonzero(tile.features.factor))
                 removed += float(np.sum((tile.features.mean * tile.features.factor) ** 2))
                 self.kernel.add(total, tile.values.T)
-        return WideSum(census, active, removed, self.kernel.finish(total))
+        return WideSum(census, active, removed, total)
 
     def merge(self, first: WideSum, second: WideSum) -> WideSum:
         return WideSum(

@@ -26,7 +26,6 @@ class Shape:
     itemsize: int  # of the first attempt's products
     density: float | None = None
     open_ended: bool = False  # a fraction was asked for
-    on_device: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from scipy.linalg import eigh_tridiagonal, lapack
 
 from pipeline.grid import Array
 from pipeline.matrix.base import Matrix
-from pipeline.matrix.cuda import DeviceEigenproblem
 from pipeline.solvers.base import (
     EIGEN_RATE,
     PRODUCT_RATE,
@@ -28,14 +27,14 @@ def costs(shape: Shape) -> list[Cost]:
     square = 8 * shape.short**2
     vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
     seconds = shape.long * shape.short**2 / PRODUCT_RATE[shape.itemsize] + 4 / 3 * shape.short**3 / EIGEN_RATE
-    packed, solving = square if shape.on_device else square // 2, 3 * square + 3 * vectors
+    packed, solving = square // 2, 3 * square + 3 * vectors
     return [Cost(1, seconds, packed, task_bytes=packed // 2, solve_bytes=solving, square_tiles=True)]
 
 
 def solve(matrix: Matrix[Any], target: Target, cost: Cost) -> Spectrum:
     summed = matrix.scatter()
     scatter = summed.matrix
-    reduction = DeviceEigenproblem(scatter) if matrix.has_own_gpu else _Tridiagonal(scatter)
+    reduction = _Tridiagonal(scatter)
     spectrum = reduction.values()
     values, vectors = reduction.leading(target.count(spectrum, matrix.total) or len(spectrum))
 

@@ -68,7 +68,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-@click.command(help=f"Run SUITES (default: all that need no GPU): {', '.join(SUITES)}.")
+@click.command(help=f"Run SUITES (default: all): {', '.join(SUITES)}.")
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITES]...")
 @click.option("--folder", type=Path, default="data/benchmark", show_default=True, help="For the stores, 20 GB in all.")
 @click.option("--repeats", default=3, show_default=True, help="Interleaved runs of each; the median is reported.")
@@ -77,7 +77,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--only", default="", help="Only the entries whose labels match one of these words, separated by commas.")
 def main(suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, only: str) -> None:
     bench = Bench(folder.absolute(), seconds, 0.5 * psutil.virtual_memory().total)
-    for name in suites or [each for each in SUITES if not each.startswith("gpu")]:
+    for name in suites or SUITES:
         entries = [each for each in SUITES[name] if any(word in each.label for word in only.split(","))]
         stores = dict.fromkeys(each.store for each in entries)
         subprocess.run([sys.executable, "-m", "benchmarks.stores", folder, *stores], check=True)

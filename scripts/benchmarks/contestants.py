@@ -100,8 +100,6 @@ def ours(path: Path, out: Path, checkpoints: bool = True, written: bool = True, 
 
     if not checkpoints:
         Workspace.checkpoints = Checkpoints()
-    if settings.get("device") == "cuda":  # start CUDA and compile its kernels, as for torch
-        pipeline.fit(np.random.default_rng(0).random((300, 200), np.float32), device="cuda", solver=settings["solver"])
     settings = {"n_components": MODES, "output": out / "result" if written else None, **settings}
 
     def run() -> dict[str, Any]:
@@ -235,25 +233,5 @@ def plink2(path: Path, out: Path) -> Timed:
         command = ["plink2", "--bfile", path.with_suffix(""), "--pca", str(MODES), "allele-wts"]
         subprocess.run([*command, "--threads", str(CORES), "--memory", "8000", "--out", out / "plink"], check=True)
         return {"variances": np.loadtxt(out / "plink.eigenval") * 200_000 / 1386, "reads": None}
-
-    return run
-
-
-def torch_lowrank(path: Path, out: Path, power: int = 2, columns: int = MODES + 6) -> Timed:
-    import torch
-
-    torch.pca_lowrank(torch.rand(300, 200, device="cuda"))
-
-    def run() -> dict[str, Any]:
-        stored = da.from_zarr(path)
-        matrix = torch.empty(stored.shape, device="cuda")
-
-        def upload(block: np.ndarray, block_info: Any = None) -> np.ndarray:
-            matrix[slice(*block_info[0]["array-location"][0])] = torch.from_numpy(block)
-            return np.zeros((1, 1))
-
-        stored.map_blocks(upload, chunks=(1, 1), meta=np.zeros((0, 0)), name="upload").compute()
-        singular = torch.pca_lowrank(matrix, q=columns, niter=power)[1][:MODES].cpu().numpy().astype(float)
-        return {"variances": singular**2 / (len(stored) - 1)}
 
     return run

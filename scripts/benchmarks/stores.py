@@ -242,11 +242,6 @@ def sst(path: Path) -> Array:
     return by_gram((field * np.sqrt(np.cos(np.deg2rad(field.latitude.astype(float))))).values.reshape(54, -1))
 
 
-def broad(path: Path) -> Array:
-    """Where arithmetic outweighs reading, so that a GPU has something to do."""
-    return by_covariance(_row_blocks(_bare(path, (262_144, 8192), (2048, 8192))))
-
-
 MAKERS: dict[str, Callable[[Path], Array]] = {
     "tall.zarr": tall,
     "taller.zarr": taller,
@@ -263,7 +258,6 @@ MAKERS: dict[str, Callable[[Path], Array]] = {
     "many-features.zarr": many_features,
     "tiny-chunks.zarr": tiny_chunks,
     "sst.zarr": sst,
-    "broad.zarr": broad,
 }
 
 

@@ -59,23 +59,6 @@ def limited(store: str, limit: str, **settings: Any) -> Entry:
     return entry(f"{store}, under {limit}", "ours", store, memory_limit=limit, **settings)
 
 
-def on_gpu(store: str, solver: str) -> list[Entry]:
-    settings = {"scores": False, "written": False, "solver": solver}
-    return [
-        entry(f"**pca-pipeline**, `{solver}`, CPU", "ours", store, **settings),
-        entry(f"**pca-pipeline**, `{solver}`, `device: cuda`", "ours", store, device="cuda", **settings),
-    ]
-
-
-def beside_torch(store: str, solvers: tuple[str, ...]) -> list[Entry]:
-    return [
-        entry("floor: reading, by Dask and Zarr", "reading", store),
-        *(each for solver in solvers for each in on_gpu(store, solver)),
-        entry("`torch.pca_lowrank`, default", "torch_lowrank", store),
-        tuned("`torch.pca_lowrank`", "torch_lowrank", store, "power", 1e-6, columns=60),
-    ]
-
-
 SUITES: dict[str, list[Entry]] = {
     "tall": tall(scores=False),
     "tall-scores": tall(scores=True),
@@ -143,6 +126,4 @@ SUITES: dict[str, list[Entry]] = {
         ]
         for name, store in (("tall", "tall.zarr"), ("field", "field-48.zarr"), ("square", "square.zarr"))
     },
-    "gpu-tall": beside_torch("tall.zarr", ("covariance",)),
-    "gpu-broad": beside_torch("broad.zarr", ("covariance", "krylov")),
 }
