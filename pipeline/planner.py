@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pipeline import memory
-from pipeline.errors import InputError, ResourceError, SettingsError
+from pipeline.errors import InputError, SettingsError
 from pipeline.layout import Layout
 from pipeline.location import Location
 from pipeline.matrix import filling, tall, wide
