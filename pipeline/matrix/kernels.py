@@ -19,6 +19,7 @@ class Kernel(ABC, Generic[Total]):
 
     title: str
     takes_sparse = False
+    repeats = False  # as a step of an iteration
 
     @abstractmethod
     def total_bytes(self, size: int) -> int: ...
@@ -171,7 +172,7 @@ class ProductSum(NamedTuple):
 class Product(Kernel[ProductSum]):
     """Aᵀ(AQ), in one read."""
 
-    title, takes_sparse = "Krylov step", True
+    title, takes_sparse, repeats = "Krylov step", True, True
 
     def __init__(self, block: Array, with_squares: bool) -> None:
         self.block, self.with_squares = block, with_squares

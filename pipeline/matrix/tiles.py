@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.grid import Array
+from pipeline.grid import Array, even_slices
 from pipeline.matrix.sparse import CentredSparse
 from pipeline.moments import Census, Mean
 
 _TILE_BYTES = 16_000_000
+_CACHED_BYTES = 400_000  # of rows that stay in a core's own cache between two sweeps
 _LONGEST_TILE = 4096  # float32 sums lose accuracy with length, and BLAS gains no more speed
 
 
@@ -114,9 +115,11 @@ def centre(raw: Array, gaps: Gaps, out: Array) -> Mean:
 def subtract(raw: Array, mean: Array, gaps: Gaps, out: Array) -> None:
     """Fill `out` with the tile minus a float64 mean, and zero in the gaps."""
     high = mean.astype(out.dtype)
-    np.subtract(raw, high, out=out, dtype=out.dtype)
-    if out.dtype != mean.dtype:
-        out -= (mean - high).astype(out.dtype)
+    low = (mean - high).astype(out.dtype)
+    for run in even_slices(len(out), max(1, _CACHED_BYTES // out[0].nbytes)):
+        np.subtract(raw[run], high, out=out[run], dtype=out.dtype)
+        if out.dtype != mean.dtype:
+            out[run] -= low
     gaps.clear(out)
 
 

@@ -157,7 +157,7 @@ class WideSum(NamedTuple):
 class SumPass(Job[WideSum], Generic[Total]):
     def __init__(self, scan: Scan, tiles: Tiles, kernel: Kernel[Total]) -> None:
         self.scan, self.tiles, self.kernel = scan, tiles, kernel
-        self.partial_bytes = kernel.total_bytes(tiles.panels.short)
+        self.partial_bytes, self.repeats = kernel.total_bytes(tiles.panels.short), kernel.repeats
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> WideSum:
         size = self.tiles.panels.short

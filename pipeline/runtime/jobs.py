@@ -116,6 +116,7 @@ class Job(ABC, Generic[Partial]):
 
     scan: Scan
     partial_bytes: int = 0
+    repeats: bool = False  # one of many steps, so that losing all of it loses little of the run
 
     @abstractmethod
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Partial:

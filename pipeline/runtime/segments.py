@@ -1,6 +1,7 @@
 """The tasks that fold segments. They are the same on every scheduler."""
 
 import copy
+import time
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,6 +21,9 @@ from pipeline.store.checkpoints import Checkpoints
 
 Graph = dict[Any, Any]
 Reads = Generator[tuple[int, list[Block]], None, None]
+
+_FREE_BYTES = 4_000_000  # of a partial that is always saved
+_FOLD_SECONDS_PER_BYTE = 25e-9  # 25 times as long as writing a byte takes
 
 
 class Cancelled(Exception):
@@ -53,12 +57,20 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
     with work.gate, storage_errors():
         if (work.may_repeat or name in work.saved) and (saved := work.checkpoints.load(name)):
             return saved.value
+        start = time.monotonic()
         # NaN and overflow are found by looking, and are reported with their labels.
         with holding_buffers(), np.errstate(all="ignore"), closing(_reads(work, segment, supplied)) as reads:
             partial = work.job.fold(reads)
         work.gate.check()
-        work.checkpoints.save(name, partial)
+        if _worth_saving(work.job, time.monotonic() - start):
+            work.checkpoints.save(name, partial)
         return partial
+
+
+def _worth_saving(job: Job[Any], fold_seconds: float) -> bool:
+    """Saving the large partials of a quick iteration would cost more than a crash can."""
+    size = job.partial_bytes
+    return not job.repeats or size <= _FREE_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
 
 
 def merge_partials(work: Work, first: Any, second: Any) -> Any:
