@@ -27,6 +27,7 @@ _DATE_PARTS = {
     "season": ("DJF", "MAM", "JJA", "SON"),
     "year": range(100_000),
 }
+_NUMBERED = re.compile(r"(?:chr)?([0-9]{1,15})", re.IGNORECASE)
 _TWO_COLUMNS = 4  # readings of a file
 _HEADINGS = {"id", "ids", "iid", "fid_iid", "snp", "rsid", "name", "sample", "sample_id", "x", "v1", "0"}
 
@@ -178,6 +179,8 @@ def _between(key: str, labels: xr.Variable, start: Any, stop: Any) -> Array:
     if labels.dtype.kind not in "iufm":
         if _date_part(key, labels):
             raise SettingsError(f"select takes a list for {key!r}, such as [DJF, MAM].")
+        if len(numbered := _numbered_between(labels, start, stop)):
+            return numbered
         ends = [
             _among(key, labels, [each]) if each is not None else [at]
             for each, at in ((start, 0), (stop, labels.size - 1))
@@ -195,6 +198,20 @@ def _between(key: str, labels: xr.Variable, start: Any, stop: Any) -> Array:
     if low > high and _date_part(key, labels) not in (None, "year"):  # November to March
         return np.flatnonzero((values >= low) | (values <= high))
     return np.flatnonzero((values >= min(low, high) - slack) & (values <= max(low, high) + slack))
+
+
+def _numbered_between(labels: xr.Variable, start: Any, stop: Any) -> Array:
+    """Chromosomes are text, and may be sorted as text: then 3 to 9 do not lie between 1 and 22."""
+
+    def number(label: Any) -> float:
+        found = _NUMBERED.fullmatch(label.decode(errors="replace") if isinstance(label, bytes) else str(label))
+        return int(found[1]) if found else np.nan
+
+    low, high = np.sort([0 if start is None else number(start), number(stop)])
+    if np.isnan(high):
+        return np.empty(0, int)
+    codes, names = pd.factorize(labels.to_numpy().astype(object), use_na_sentinel=False)
+    return np.flatnonzero(np.array([low <= number(name) <= high for name in names])[codes])
 
 
 class _Dates:
@@ -253,6 +270,8 @@ def _find(key: str, labels: xr.Variable, wanted: list[Any]) -> tuple[Array, list
         values = labels.to_numpy()
         values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
         offered, asked = pd.Index(list(map(str, values)), object), np.array(list(map(str, wanted)), object)
+        if all(isinstance(each, bool) for each in wanted):  # R writes TRUE, and Arrow true
+            offered = offered.str.capitalize()
     there = pd.Index(asked).isin(offered) & ~pd.isna(asked)
     return np.flatnonzero(offered.isin(asked[there])), [wanted[i] for i in np.flatnonzero(~there)]
 

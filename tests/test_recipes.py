@@ -3,12 +3,15 @@
 import shutil
 from pathlib import Path
 
+import anndata
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
+from scipy import sparse
 
 import pipeline
-from tests.reference import assert_matches, reference, shared
+from tests.reference import assert_matches, low_rank, reference, shared
 from tests.sources.test_plink import cohort, sites, standardised, write
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -111,3 +114,23 @@ def test_the_images_config(tmp_path):
     ratios = run("images.yaml", tmp_path).dataset.explained_variance_ratio.values
     assert ratios[0] == pytest.approx(0.17609550, abs=1e-8)
     assert ratios[:-1].sum() < 0.9 <= ratios.sum()
+
+
+def test_the_table_config(tmp_path):
+    values = low_rank(60, 8)
+    frame = pd.DataFrame(values, columns=list("abcdefgh"))
+    frame.loc[7, "b"] = np.nan
+    (tmp_path / "data").mkdir()
+    frame.to_csv(tmp_path / "data/measurements.csv", index=False, na_rep="NA")
+    expected = reference(np.delete(values, 7, axis=0), 8, scale=True)
+    modes = np.searchsorted(expected.ratio.cumsum(), 0.9) + 1
+    np.testing.assert_allclose(run("table.yaml", tmp_path).dataset.explained_variance, expected.variance[:modes])
+
+
+def test_the_single_cell_config(tmp_path):
+    values = np.maximum(low_rank(120, 90, mean=0), 0)
+    genes = pd.DataFrame({"highly_variable": np.arange(90) % 3 > 0}, [f"g{number}" for number in range(90)])
+    (tmp_path / "data").mkdir()
+    anndata.AnnData(sparse.csr_matrix(values), var=genes).write_h5ad(tmp_path / "data/cells.h5ad")
+    variance = run("single-cell.yaml", tmp_path).dataset.explained_variance
+    np.testing.assert_allclose(variance, reference(values[:, genes.highly_variable], 50).variance, rtol=1e-6)

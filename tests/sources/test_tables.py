@@ -1,9 +1,11 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 import pipeline
-from pipeline.errors import InputError, ResourceError
+from pipeline.errors import InputError, PipelineWarning, ResourceError
 from pipeline.sources.tabular import parquet
 from tests.reference import assert_matches, low_rank, reference, shared
 
@@ -31,6 +33,12 @@ SAVED = {
     "padded title": "Arrests,,,,,\n" + CSV,
     "row numbers": FRAME.to_csv(),
     "write.table": FRAME.to_csv(sep=" ", index_label=False),
+    "title of two cells": "Source:,my lab,,,,\n" + CSV,
+    "title as wide as the table": "Arrests, by, state, in, the, year\n\n" + CSV,
+    "delimiter after each row but the header": CSV.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "two unnamed levels": FRAME.set_index([np.arange(60) // 2, np.arange(60) % 2]).to_csv(),
+    "saved thrice": FRAME.rename_axis("Unnamed: 0").reset_index().rename_axis("Unnamed: 0.1").to_csv(),
+    "uneven years": FRAME.set_axis([1990, 2000, 2005, 2007, 2020, "name"], axis=1).to_csv(index=False),
 }
 
 
@@ -94,3 +102,62 @@ def test_embeddings_and_numbered_headings_in_csv(tmp_path):
     pd.DataFrame(X).to_csv(tmp_path / "numbered.csv.gz", index=False)
     for name in ("lists.csv", "numbered.csv.gz"):
         assert_matches(pipeline.fit(tmp_path / name, n_components=3), reference(X, 3))
+
+
+def test_uneven_wavelengths_are_headings_and_sorted_rows_are_not(tmp_path):
+    values, path = low_rank(30, 10), tmp_path / "t.csv"
+    pd.DataFrame(values, columns=[412, 443, 469, 488, 531, 547, 555, 645, 667, 678]).to_csv(path, index=False)
+    assert_matches(pipeline.fit(path, n_components=3), reference(values, 3))
+    np.savetxt(path, values + 10 * np.arange(1, 11) ** 3, delimiter=",")
+    assert_matches(pipeline.fit(path, n_components=3), reference(values, 3))
+
+
+def test_a_column_of_mostly_dots_is_not_dropped(tmp_path):
+    FRAME.assign(sparse=[1.5] * 10 + ["."] * 50, strand="-").to_csv(path := tmp_path / "t.csv", index=False)
+    with pytest.raises(InputError, match=r"row 12: '\.' in the column 'sparse'"):
+        pipeline.fit(path)
+
+
+def test_aligned_columns_are_explained(tmp_path):
+    np.savetxt(path := tmp_path / "t.txt", X - 280, fmt="%10.4f")
+    with pytest.raises(InputError, match="aligned columns"):
+        pipeline.fit(path)
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_numbers_stored_as_text_draw_a_warning(saved, tmp_path):
+    table = FRAME.assign(e=[*map(str, X[:-1, 4]), "oops"], id=list(map(str, range(60))))
+    if saved:
+        table.to_parquet(table := tmp_path / "t.parquet")
+    with pytest.warns(PipelineWarning, match="^'e' in .*stored as text"):
+        assert_matches(pipeline.fit(table, n_components=2), reference(X[:, :4], 2))
+    with pytest.raises(InputError, match="'oops' in the column 'e'"):
+        pipeline.fit(table, variables=list("abcde"))
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_index_that_parquet_keeps_as_a_range_is_a_label(staged, tmp_path, monkeypatch):
+    if staged:
+        monkeypatch.setattr(parquet, "_ALWAYS_IN_PLACE", 0)
+        monkeypatch.setattr(parquet, "_USUAL_LIMIT", 0)
+    frame = FRAME.set_index(pd.RangeIndex(1900, 2020, 2, name="year"))
+    frame.iloc[:25].to_parquet(tmp_path / "0.parquet", row_group_size=10)
+    frame.iloc[25:].to_parquet(tmp_path / "1.parquet", row_group_size=10)
+    model = pipeline.fit(tmp_path, n_components=3, select={"year": {"start": 1930}})
+    assert_matches(model, reference(X[15:], 3))
+    assert model.dataset["year"].values.tolist() == list(range(1930, 2020, 2))
+
+
+def test_periods_and_bins_are_labels():
+    frame = FRAME.assign(bin=pd.cut(np.arange(60), [-1, 29, 59])).set_index(
+        pd.period_range("2000-01", "2004-12", freq="M")
+    )
+    dataset = pipeline.fit(frame, n_components=3).dataset
+    assert dataset["bin"].values.tolist() == ["(-1, 29]"] * 30 + ["(29, 59]"] * 30
+    np.testing.assert_array_equal(dataset["sample"], pd.date_range("2000", periods=60, freq="MS"))
+
+
+def test_embeddings_as_a_tensor_column(tmp_path):
+    table = pa.table({"vector": pa.FixedShapeTensorArray.from_numpy_ndarray(X), "id": np.arange(60)})
+    pyarrow.parquet.write_table(table, tmp_path / "t.parquet")
+    assert_matches(pipeline.fit(tmp_path / "t.parquet", n_components=3), reference(X, 3))

@@ -25,7 +25,9 @@ def is_list(kind: pa.DataType) -> bool:
 def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collection[str] = ()) -> dict[str, Column]:
     """`head` gives a column's first rows, which tell how long its lists are. An index is never a feature."""
     columns = {}
-    for name, kind in zip(schema.names, schema.types, strict=True):
+    for field in schema:
+        name, kind = field.name, field.type
+        kind = kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
         if is_list(kind) and is_number(kind.value_type):
             width = kind.list_size if isinstance(kind, pa.FixedSizeListType) else _usual_length(head(name))
             single = kind.value_type.bit_width <= (32 if pa.types.is_floating(kind.value_type) else 16)
@@ -34,8 +36,22 @@ def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collecti
             single = pa.types.is_float32(kind) or pa.types.is_float16(kind)
             opaque = pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
             opaque = opaque or isinstance(kind, pa.BaseExtensionType) or pa.types.is_fixed_size_binary(kind)
-            columns[name] = Column(is_number(kind) and name not in index, single=single, nested=opaque)
+            # Until pandas registers its types, a period reads as a plain integer.
+            opaque = opaque or (field.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.")
+            numeric = is_number(kind) and name not in index and not opaque
+            as_text = _is_text(kind) and name not in index and _holds_decimals(head(name))
+            columns[name] = Column(numeric, single=single, nested=opaque, numbers_as_text=as_text)
     return columns
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _holds_decimals(text: pa.Array) -> bool:
+    """Whole numbers do not count: as text they are usually IDs."""
+    share = pc.mean(pc.match_substring_regex(text, r"^\s*[-+]?\d*[.,]\d+([eE][-+]?\d+)?\s*$")).as_py()
+    return bool(share and share >= 0.5)
 
 
 def _usual_length(lists: pa.Array) -> int:
@@ -62,6 +78,7 @@ def fill(batch: pa.RecordBatch, features: Mapping[str, int | None], out: Array, 
 
 
 def _fill_lists(column: pa.Array, name: str, out: Array, place: Place) -> None:
+    column = column.storage if isinstance(column, pa.ExtensionArray) else column
     width, rows = out.shape[1], np.flatnonzero(column.is_valid().to_numpy(zero_copy_only=False))
     out[np.setdiff1d(np.arange(len(out)), rows, assume_unique=True)] = np.nan
     if not len(rows):
@@ -79,7 +96,7 @@ def _fill_lists(column: pa.Array, name: str, out: Array, place: Place) -> None:
 
 
 def _numbers(column: pa.Array, name: str, place: Place) -> Array:
-    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+    if _is_text(column.type):
         column = pc.utf8_trim_whitespace(column)
     try:
         floats = column if pa.types.is_floating(column.type) else column.cast(pa.float64(), safe=False)

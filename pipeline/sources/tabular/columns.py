@@ -1,19 +1,20 @@
 """Which columns of a table are features and which are labels."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.errors import InputError, SettingsError, listing, suggestion
+from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.sources.annotations import label_names
 from pipeline.sources.base import Request
 
 SAMPLE, FEATURE = "sample", "feature"
 # What R, pandas and Dask call the column that holds their row names.
-_ROW_NAMES = re.compile(r"|Unnamed: 0|__index_level_0__|__null_dask_index__")
+_ROW_NAMES = re.compile(r"|Unnamed: 0(\.\d+)?|\.\.\.1|__index_level_0__|__null_dask_index__")
 _MOST_SPARE_NUMBERS = 100  # each label is an array of the result
 
 
@@ -22,6 +23,7 @@ class Column(NamedTuple):
     width: int | None = None  # of its lists of numbers
     single: bool = False  # stored as float32 or narrower
     nested: bool = False  # holds neither a feature nor a label
+    numbers_as_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def assign_roles(columns: Mapping[str, Column], request: Request, name: str) -> 
         chosen = _named(columns, request.variables, name)
     else:
         chosen = [key for key, each in columns.items() if each.width]
-        chosen = chosen or [key for key, each in columns.items() if each.numeric and not is_row_names(key)]
+        chosen = chosen or _numeric(columns, name)
     if not chosen:
         raise InputError(f"There is no column of numbers in {name}. Its columns are {listing(map(repr, columns), 6)}.")
     features = {key: columns[key].width for key in chosen}
@@ -87,6 +89,17 @@ def assign_roles(columns: Mapping[str, Column], request: Request, name: str) -> 
         notes.append(f"Left out: {listing(unused)}")
     dtype = np.dtype(np.float32 if all(columns[key].single for key in chosen) else np.float64)
     return Roles(features, names, dtype, tuple(notes))
+
+
+def _numeric(columns: Mapping[str, Column], name: str) -> list[str]:
+    # One stray word makes pandas read a whole column as text. But codes such as 250.01 are text on purpose.
+    if doubtful := [key for key, each in columns.items() if each.numbers_as_text and not each.numeric]:
+        message = (
+            f"{listing(map(repr, doubtful), 5)} in {name}: numbers stored as text are labels, not features. "
+            "Convert them, or name the features with variables."
+        )
+        warnings.warn(message, PipelineWarning, stacklevel=2)
+    return [key for key, each in columns.items() if each.numeric and not is_row_names(key)]
 
 
 def _named(columns: Mapping[str, Column], variables: Sequence[str], name: str) -> list[str]:

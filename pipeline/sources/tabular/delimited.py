@@ -17,7 +17,7 @@ from pipeline.location import Location
 from pipeline.sources.base import Request, Source
 from pipeline.sources.tabular.batches import Place, casts, fill, not_a_number
 from pipeline.sources.tabular.columns import Roles, assign_roles, check_alike
-from pipeline.sources.tabular.dialect import GAPS, Dialect, not_utf8, opened, read_dialect
+from pipeline.sources.tabular.dialect import GAPS, Dialect, not_utf8, opened, ragged_remedy, read_dialect
 from pipeline.sources.tabular.staging import Batch, Staging
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1_000_000, 4_000_000  # bytes of text, unless a line is longer
@@ -154,7 +154,7 @@ def _explained(message: str, dialect: Dialect) -> InputError:
     if found := _RAGGED.search(message):
         return InputError(
             f"{location}, row {int(found[1]):,} has {found[3]} cells instead of {found[2]}: {found[4][:60]!r}. "
-            "Mend or remove that row, and quote any text that holds the delimiter."
+            + ragged_remedy(dialect.delimiter, "Mend or remove that row, and quote any text that holds the delimiter.")
         )
     return InputError(f"Cannot read {location}: {message[:200]}. Check for a quote that is never closed.")
 

@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import InputError
+from pipeline.grid import Array
 from pipeline.location import Location
 from pipeline.sources.tabular.columns import Column, distinct
 
@@ -31,6 +32,8 @@ _DIGITS = r"(\d{1,3}([,.' \u00a0\u202f’]\d{3})+([.,]\d+)?|\d+[.,]?\d*|[.,]\d+)
 _NUMBER = re.compile(rf"[-+−–(<>'$€£¥ ]*({_DIGITS}|(?i:inf|infinity))[-)%$€£¥ \u00a0]*")
 _LIST = re.compile(r"\[[-+.,\deE\s]*\d[-+.,\deE\s]*\]")
 _CODE = re.compile(r"0\d+")  # a postcode or an ID
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
+_PLACEHOLDERS = frozenset((".", "..", "...", "-", "--", "–", "—", "?"))
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -111,6 +114,8 @@ def _column(cells: Sequence[str]) -> Column:
         if 2 * count >= len(filled):
             return Column(width=width)
     numbers = [cell for cell in filled if _NUMBER.fullmatch(cell)]
+    if numbers:  # however many they are, dots and dashes stand for numbers
+        filled = [cell for cell in filled if cell not in _PLACEHOLDERS]
     codes = all(map(str.isdigit, numbers)) and any(map(_CODE.fullmatch, numbers))
     return Column(numeric=2 * len(numbers) >= len(filled) and not codes)
 
@@ -124,18 +129,48 @@ def _is_data(row: Sequence[str], following: Sequence[Sequence[str]]) -> bool:
     if not cells or not all(map(_is_numeric, cells)) or (row[0] == "" and all(row[1:])):
         return False
     # Years, wavelengths and pandas' 0, 1, 2 are headings, though they are numbers.
-    below = [cell for cell, kind in zip(following[0], kinds, strict=True) if kind.numeric]
-    return not _is_axis(cells) or _is_axis(below)
+    below = [[cell for cell, kind in zip(each, kinds, strict=True) if kind.numeric] for each in following[:20]]
+    return not ((_is_axis(cells) and not _is_axis(below[0])) or _is_uneven_axis(cells, below))
 
 
-def _is_axis(cells: Sequence[str]) -> bool:
+def _steps(cells: Sequence[str]) -> Array:
+    """Empty, unless the cells are numbers that only rise or only fall."""
     try:
         steps = np.diff([float(cell.replace(",", ".")) for cell in cells])
     except ValueError:
-        return False
-    if len(steps) < 2 or not ((steps > 0).all() or (steps < 0).all()):
+        return np.empty(0)
+    return steps if (steps > 0).all() or (steps < 0).all() else np.empty(0)
+
+
+def _is_uneven_axis(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Sorted years above other numbers, or more sorted numbers than chance allows above unsorted ones."""
+    steps = len(_steps(cells))
+    if steps and all(map(_YEAR.fullmatch, cells)):
+        return 4 * sum(bool(_YEAR.fullmatch(cell)) for row in below for cell in row) < sum(map(len, below))
+    return steps >= 8 and not any(len(_steps(row)) for row in below)
+
+
+def _is_axis(cells: Sequence[str]) -> bool:
+    if len(steps := _steps(cells)) < 2:
         return cells == ["0", "1"]
     return bool(np.allclose(steps, steps[0], rtol=0.5 if len(steps) >= 8 else 1e-6, atol=0))
+
+
+def _is_title(rows: Sequence[tuple[int, list[str]]]) -> bool:
+    """Whether the first of these rows, though as wide as the table, stands above its header."""
+    if len(rows) < 3:
+        return False
+    (line, cells), (next_line, header) = rows[:2]
+    if not (cells[0].startswith("#") or next_line > line + 1 or (header[-1] and not cells[-1])):
+        return False
+    kinds = map(_column, zip(*(cells for _, cells in rows[2:22]), strict=True))
+    headings = [cell for cell, kind in zip(header, kinds, strict=True) if kind.numeric and cell]
+    words = {cell for cell in headings if cell not in _GAPS | _PLACEHOLDERS and not _is_numeric(cell)}
+    return len(words) == len(headings) > 1
+
+
+def ragged_remedy(delimiter: str, otherwise: str) -> str:
+    return "Each space ends a cell, so save aligned columns with commas instead." if delimiter == " " else otherwise
 
 
 def _decimal(cells: Sequence[str], delimiter: str, location: Location) -> str:
@@ -175,22 +210,29 @@ def read_dialect(location: Location) -> Dialect:
             sum(map(bool, cells)) > 1 or cells[0] == "" or width == 1 or _is_numeric(cells[0])
         )
 
-    first = next((number for number, (_, cells) in enumerate(rows) if starts_table(cells)), 0)
+    starts = [number for number, (_, cells) in enumerate(rows) if starts_table(cells)]
+    while _is_title([rows[number] for number in starts[:22]]):
+        del starts[0]
+    first = starts[0] if starts else 0
     (line, header), body = rows[first], [cells for _, cells in rows[first + 1 :] if len(cells) == width]
     above = rows[first - 1] if first else (0, [])
-    notes = []
+    notes, nameless, row_names = [], [not cell for cell in header], 0
     if _is_data(header, body) or (len(above[1]) == width - 1 > 1 and any(map(_is_numeric, header))):
         body, line = [header, *body], line - 1
         if len(above[1]) == width - 1 and all(above[1]) and not above[1][0].startswith("#"):
-            header, first = ["", *above[1]], first - 1  # R's write.table gives its row names no heading
+            # R's write.table gives its row names no heading. Loggers end all rows but the header with a delimiter.
+            header = ["", *above[1]] if any(cells[-1] for cells in body) else [*above[1], ""]
+            first, nameless = first - 1, [not cell for cell in header]
         elif sum(map(bool, above[1])) > 1 and not above[1][0].startswith("#"):
             raise InputError(
                 f"{location}, row {above[0]:,} has {len(above[1]):,} cells, and the rows below it {width:,}. "
-                "Give each column one heading, and quote any text or number that holds the delimiter."
+                + ragged_remedy(delimiter, "Give each column one heading, and quote any cell that holds the delimiter.")
             )
         else:
             header = [f"column{number}" for number in range(1, width + 1)]
             notes.append(f"{location.name} has no header, so its first row counts as a sample")
+    elif not all(nameless):
+        row_names = nameless.index(False)  # pandas leaves a heading empty for each level of its index
     if first:
         notes.append(
             f"Skipped above the table in {location.name}: {delimiter.join(rows[0][1]).strip(delimiter)[:60]!r}"
@@ -199,11 +241,11 @@ def read_dialect(location: Location) -> Dialect:
         raise InputError(f"There are no samples in {location}.")
 
     header = [header[0].removeprefix("# "), *(cell or f"column{i}" for i, cell in enumerate(header[1:], 2))]
-    names, nameless = distinct(header), [not cell for cell in rows[first][1]] + [False]
+    names = distinct(header)
     columns, numbers = {}, list[str]()
     for name, unnamed, cells in zip(names, nameless, zip(*body, strict=True), strict=False):
         if any(cells) or not unnamed:
-            columns[name] = _column(cells)
+            columns[name] = Column() if name in names[1:row_names] else _column(cells)
             numbers += cells[:200] if columns[name].numeric else ()
     longest = max(map(len, text.encode().splitlines()))
     decimal = _decimal(numbers, delimiter, location)

@@ -57,10 +57,18 @@ def _from_pandas(frame: pd.DataFrame) -> tuple[pa.Table, list[str], list[str]]:
     arrays, mixed = [], []
     for name, column in zip(names, [*(each for _, each in frame.items()), *levels], strict=True):
         try:
-            arrays.append(pa.array(column, from_pandas=True))
+            arrays.append(pa.array(_plain(column), from_pandas=True))
         except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError):
             arrays.append(pa.array(column.astype("string"), pa.string()))
             if 2 * pd.to_numeric(column.dropna().astype(str), errors="coerce").notna().mean() >= 1:
                 mixed.append(name)
     index = names[frame.shape[1] :]
     return pa.table(arrays, names), index, [name for name in mixed if name not in index]
+
+
+def _plain(column: Any) -> Any:
+    """Periods as their first dates, and the bins of `pd.cut` as text."""
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.array.to_timestamp()
+    kind = column.dtype.categories.dtype if isinstance(column.dtype, pd.CategoricalDtype) else column.dtype
+    return column.astype("string") if isinstance(kind, pd.IntervalDtype | pd.PeriodDtype) else column

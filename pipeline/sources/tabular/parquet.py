@@ -15,7 +15,7 @@ from pipeline.sources.base import ReadCost, Request, Source
 from pipeline.sources.tabular.batches import describe, fill, label_dtype
 from pipeline.sources.tabular.columns import Column, Roles, assign_roles, check_alike
 from pipeline.sources.tabular.frames import pandas_index
-from pipeline.sources.tabular.row_groups import BUFFER_BYTES, Footer, ParquetRows, footer_of, opened
+from pipeline.sources.tabular.row_groups import BUFFER_BYTES, Footer, ParquetRows, footer_of, opened, range_index
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, batch_rows, labels_of, table_source
 from pipeline.sources.tabular.staging import BASE_BYTES, Batch, Staging
 
@@ -88,7 +88,7 @@ def open_files(locations: Sequence[Location], request: Request, name: str) -> So
             check_alike(roles, columns, request, (str(first.location), str(location)))
             if not all(columns[key].single for key in roles.features):
                 roles = replace(roles, dtype=np.dtype(np.float64))
-            survey.add(footer, footer.metadata.schema.to_arrow_schema(), roles)
+            survey.add(footer, _schema(footer), roles)
             rows.add(footer)
     rows.close()
     if partial_labels := [column for column in roles.labels if column not in survey.types]:
@@ -114,8 +114,15 @@ def open_files(locations: Sequence[Location], request: Request, name: str) -> So
     return table_source(name, roles, rows.groups, RowReader(rows, roles, cost), labels_of(rows, dtypes), locations)
 
 
-def _columns(footer: Footer, read_lists: bool) -> dict[str, Column]:
+def _schema(footer: Footer) -> pa.Schema:
     schema = footer.metadata.schema.to_arrow_schema()
+    for name in range_index(footer.metadata):
+        schema = schema.append(pa.field(name, pa.int64()))
+    return schema
+
+
+def _columns(footer: Footer, read_lists: bool) -> dict[str, Column]:
+    schema = _schema(footer)
     if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
         raise InputError(f"{footer.location} has several columns named {repeated[0]!r}. Rename them.")
 
@@ -127,7 +134,7 @@ def _columns(footer: Footer, read_lists: bool) -> dict[str, Column]:
                         return batch[name]
         return pa.array([], schema.field(name).type)
 
-    return describe(schema, head, pandas_index(schema))
+    return describe(schema, head, [*pandas_index(schema), *range_index(footer.metadata)])
 
 
 def _all_batches(rows: ParquetRows, roles: Roles, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[Batch]:
