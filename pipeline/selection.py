@@ -277,6 +277,8 @@ def _find(key: str, labels: xr.Variable, wanted: list[Any]) -> tuple[Array, list
 
 
 def _among(key: str, labels: xr.Variable, wanted: list[Any]) -> Array:
+    if len(wanted) > 2 and all(isinstance(each, bool) for each in wanted):  # they would pass for the labels 0 and 1
+        raise SettingsError(f"select takes labels for {key!r}, not a mask of true and false. Give those to keep.")
     positions, absent = _find(key, labels, wanted)
     if part := _date_part(key, labels):  # a record may lack a month, but a misspelt one must not pass
         if wrong := [each for each in absent if each not in _DATE_PARTS[part]]:

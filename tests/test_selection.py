@@ -204,3 +204,8 @@ def test_chunks_outside_are_never_read(tmp_path, format):
 def test_text_labels_match_whatever_their_type(kind):
     wanted, offered = xr.Variable("x", np.array(["b", "z", "a"], "T")), xr.Variable("x", np.array(["a", "b"], kind))
     assert match_labels("x", wanted, offered).tolist() == [1, -1, 0]
+
+
+def test_a_mask_is_not_taken_for_the_labels_0_and_1():
+    with pytest.raises(SettingsError, match="not a mask"):
+        picked([0, 1, 2, 3], [False, False, True, True])

@@ -4,24 +4,18 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 
 from pipeline.analysis.audit_modes import check_modes
 from pipeline.analysis.audit_preparation import check_preparation
 from pipeline.analysis.blocks import computing
 from pipeline.analysis.checks import Audit, Check
-from pipeline.analysis.inputs import arranged, has_changed, is_updated, open_fitted
+from pipeline.analysis.inputs import arranged, has_changed, is_updated, open_fitted, same_labels
 from pipeline.analysis.prepared import Prepared
 from pipeline.errors import listing, require
-from pipeline.grid import Array, Grid
 from pipeline.layout import Data
 from pipeline.names import MODE
 from pipeline.result import Result
-from pipeline.selection import are_dates
 from pipeline.settings import Settings
-
-_LABELS_AT_ONCE = 200_000
 
 
 def verify(result: Result, settings: Settings) -> Audit:
@@ -50,30 +44,8 @@ def _check_labels(result: Result, data: Data) -> Check:
         if is_updated(result):  # its features were matched by label, and its samples are those of one batch
             return
         for name, stored in result.dataset.coords.variables.items():
-            if name != MODE and not _same_labels(stored, data.source.coords.get(str(name))):
+            if name != MODE and not same_labels(stored, data.source.coords.get(str(name))):
                 yield str(name)
 
     names = list(differing())
     return Check.that("labels", not names, f"differ: {listing(names)}" if names else "those of the input")
-
-
-def _same_labels(stored: xr.Variable, given: xr.Variable | None) -> bool:
-    if given is None or stored.sizes != given.sizes:
-        return False
-    given, grid = given.transpose(*stored.dims), Grid.of_cells(stored.shape, _LABELS_AT_ONCE)
-    for box in map(grid.box, range(grid.count)):
-        first, second = (_comparable(each[box], stored.dtype != given.dtype) for each in (stored, given))
-        if not np.array_equal(first, second, equal_nan=first.dtype.kind in "fmM" and second.dtype.kind in "fmM"):
-            return False
-    return True
-
-
-def _comparable(labels: xr.Variable, types_differ: bool) -> Array:
-    """Storing may change the type of dates and of text, and turns a missing text into an empty one."""
-    values = np.atleast_1d(labels.to_numpy())
-    if are_dates(labels) and values.dtype.kind == "O":
-        return np.array([each.isoformat() for each in values.flat], "M8[us]" if types_differ else str)
-    if values.dtype.kind in "biufmM":
-        return values.ravel()
-    text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
-    return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).ravel()

@@ -2,15 +2,24 @@
 
 from dataclasses import replace
 
+import numpy as np
+import pandas as pd
+import xarray as xr
+
 from pipeline.applying.conforming import conform, open_like
 from pipeline.errors import InputError, listing
+from pipeline.grid import Array, Grid
 from pipeline.layout import Data, arrange
 from pipeline.location import storage_errors
 from pipeline.result import Result
+from pipeline.selection import are_dates
 from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources import open_source
 from pipeline.sources.base import Request, Source
+from pipeline.sources.genotypes import COUNTED
+
+_LABELS_AT_ONCE = 200_000
 
 
 def is_updated(result: Result) -> bool:
@@ -76,4 +85,36 @@ def unchanged_input(result: Result, settings: Settings) -> Data:
             f"{source.name} has been rewritten since the fit. Fit again, or give it explicitly if its values are "
             "the same."
         )
-    return arranged(source, result, settings)
+    data = arranged(source, result, settings)
+    if settings.input is not None and not is_updated(result):
+        # From here on cells are paired with the result's by position.
+        for name in dict.fromkeys([*(dim for field in data.layout.fields for dim in field.dims), COUNTED]):
+            stored = result.dataset.coords.variables.get(name)
+            if stored is not None and not same_labels(stored, data.source.coords.get(name)):
+                raise InputError(
+                    f"The input has other values of {name!r} than the fit, or the same in another order. "
+                    "Give the data as it was fitted."
+                )
+    return data
+
+
+def same_labels(stored: xr.Variable, given: xr.Variable | None) -> bool:
+    if given is None or stored.sizes != given.sizes:
+        return False
+    given, grid = given.transpose(*stored.dims), Grid.of_cells(stored.shape, _LABELS_AT_ONCE)
+    for box in map(grid.box, range(grid.count)):
+        first, second = (_comparable(each[box], stored.dtype != given.dtype) for each in (stored, given))
+        if not np.array_equal(first, second, equal_nan=first.dtype.kind in "fmM" and second.dtype.kind in "fmM"):
+            return False
+    return True
+
+
+def _comparable(labels: xr.Variable, types_differ: bool) -> Array:
+    """Storing may change the type of dates and of text, and turns a missing text into an empty one."""
+    values = np.atleast_1d(labels.to_numpy())
+    if are_dates(labels) and values.dtype.kind == "O":
+        return np.array([each.isoformat() for each in values.flat], "M8[us]" if types_differ else str)
+    if values.dtype.kind in "biufmM":
+        return values.ravel()
+    text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+    return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).ravel()

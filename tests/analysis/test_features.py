@@ -3,6 +3,7 @@ import pytest
 import xarray as xr
 
 import pipeline
+from pipeline.errors import InputError
 from tests.analysis.cases import seasonal, two_variables
 from tests.reference import low_rank, sea
 
@@ -62,3 +63,13 @@ def test_large_results_stay_lazy(tmp_path, monkeypatch):
     np.testing.assert_allclose(
         model.north("auto").to_array(), pipeline.fit(sea(), n_components=3).north("auto").to_array()
     )
+
+
+def test_data_in_another_order_or_of_other_dates_is_refused():
+    field = sea(24)
+    model = pipeline.fit(field, n_components=3)
+    with pytest.raises(InputError, match="other values of 'lat'"):
+        model.correlations(field[:, ::-1])
+    with pytest.raises(InputError, match="other values of 'time'"):
+        model.parallel_analysis(sea(48)[24:])
+    assert_close(model.correlations(field.T), xr.corr(field, model.dataset.scores, "time"))
