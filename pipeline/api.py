@@ -15,7 +15,7 @@ from pipeline.location import Location
 from pipeline.model import Model
 from pipeline.plans import Plan
 from pipeline.result import open_result
-from pipeline.settings import CONVERT, RESOURCES, parse
+from pipeline.settings import CONVERT, RESOURCES, TABLES, ZARR, parse
 
 _Path = str | os.PathLike[str]
 
@@ -40,6 +40,7 @@ def plan(input: Any, **settings: Any) -> Plan:
 
 def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model:
     """Open a stored result."""
+    _check_path(path, "a result")
     return Model(open_result(Location.of(path, storage_options)))
 
 
@@ -48,7 +49,7 @@ def convert(input: Any, output: _Path, **settings: Any) -> xr.Dataset | str:
 
     A result's scores go to a table (.csv, .tsv or .parquet) instead, whose path is returned.
     """
-    return converting.convert(parse({**settings, "input": input, "output": output}, CONVERT))
+    return converting.convert(parse({**settings, "input": input, "output": output}, CONVERT, ZARR + TABLES))
 
 
 def verify(result: Model | _Path, input: Any = None, **settings: Any) -> Audit:
@@ -65,7 +66,13 @@ def verify(result: Model | _Path, input: Any = None, **settings: Any) -> Audit:
     return audit.verify(model._result, request)
 
 
+def _check_path(path: object, what: str) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise SettingsError(f"Give the path of {what}, not a {type(path).__name__}.")
+
+
 def _configured(config: _Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    _check_path(config, "a config")
     values = read_config(config)
     if overrides.keys() & {"scheduler", "workers"}:  # either replaces the file's choice of cluster
         values |= {"scheduler": None, "workers": None}

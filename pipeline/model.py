@@ -44,7 +44,8 @@ class Model:
         If `output` is a table (.csv, .tsv or .parquet), its path is returned instead.
         Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.
         """
-        return transform(self._result, declared.parse({**settings, "input": new_data}, declared.TRANSFORM))
+        request = declared.parse({**settings, "input": new_data}, declared.TRANSFORM, declared.ZARR + declared.TABLES)
+        return transform(self._result, request)
 
     def reconstruct(
         self, scores: Any = None, modes: int | Sequence[int] | None = None, **settings: Any
@@ -143,6 +144,8 @@ class Model:
     def save(self, path: str | os.PathLike[str], **settings: Any) -> "Model":
         """Write a copy, and return it. Takes `overwrite` and the other resource settings."""
         result, request = self._result, declared.parse({**settings, "output": path}, declared.RESOURCES)
+        if not request.output:
+            raise SettingsError("save needs a path.")
         variables = {str(name): each for name, each in result.dataset.variables.items()}
         variables |= {f"{STATE}/{name}": each for name, each in result.state.variables.items()}
         source = Source("the result", {}, {}, files=(result.location,) if result.location else ())
@@ -167,7 +170,7 @@ class Model:
         if what not in ("scores", "loadings"):
             raise SettingsError(f"Cannot export {what!r}. Choose from: scores, loadings.")
         write = exports.export_scores if what == "scores" else exports.export_loadings
-        write(self._result, declared.parse({**settings, "output": path}, declared.RESOURCES))
+        write(self._result, declared.parse({**settings, "output": path}, declared.RESOURCES, declared.TABLES))
 
     @property
     def plot(self) -> "Plots":

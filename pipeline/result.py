@@ -18,6 +18,7 @@ from pipeline.settings import Mathematics
 from pipeline.sources import arrays, zarr_store
 from pipeline.sources.base import Field
 from pipeline.store.group import check_name
+from pipeline.store.pinning import Pin
 
 FORMAT_VERSION = 1
 _LOADED_BYTES = 4_000_000  # of one variable; larger ones stay in the store
@@ -90,7 +91,11 @@ class Result:
 
     dataset: xr.Dataset
     state: xr.Dataset
-    location: Location | None = None
+    pin: Pin | None = None  # of a stored result
+
+    @property
+    def location(self) -> Location | None:
+        return self.pin and self.pin.location
 
     def info(self, name: str) -> Any:
         """One of the attributes that hold JSON."""
@@ -120,12 +125,14 @@ class Result:
 
     @cached_property
     def _fields(self) -> dict[str, Field]:
-        if self.location is None:
+        if self.pin is None:
             sources = [arrays.from_dataset(each, "the result") for each in (self.dataset, self.state)]
         else:
-            root = zarr.open_group(self.location.zarr_store(), mode="r")
+            self.pin.check()
+            root = zarr.open_group(self.pin.location.zarr_store(), mode="r")
             sources = [zarr_store.from_node(each, str(self.location)) for each in (root, root[STATE])]
-        return {**sources[0].fields, **{f"{STATE}/{name}": each for name, each in sources[1].fields.items()}}
+        fields = {**sources[0].fields, **{f"{STATE}/{name}": each for name, each in sources[1].fields.items()}}
+        return {name: self.pin.field(each) for name, each in fields.items()} if self.pin else fields
 
     def field(self, name: str, variable: str | None = None) -> Field:
         """A variable that tasks can read by boxes, such as `scores`, or `state/factor` of one input variable."""
@@ -139,7 +146,8 @@ def open_result(location: Location) -> Result:
             hint = "Its run has not finished: run the same command again." if unfinished else "Check the path."
             raise InputError(f"There is no result at {location}. {hint}")
         try:
-            root = zarr.open_group(location.zarr_store(), mode="r")
+            pin = Pin.of(location)
+            root = zarr.open_group(pin.store(), mode="r")
             _check_version(root.attrs.get("format_version"), location)
             _check_whole(root, location)
             dataset, state = zarr_store.open_group(root), zarr_store.open_group(root[STATE])  # type: ignore[arg-type]
@@ -147,7 +155,7 @@ def open_result(location: Location) -> Result:
             raise
         except (ValueError, KeyError, RuntimeError) as error:
             raise InputError(f"{location} is no whole result of a fit ({error}).") from None
-    return Result(dataset.set_coords(json.loads(dataset.attrs["labels"])), state, location)
+    return Result(dataset.set_coords(json.loads(dataset.attrs["labels"])), state, pin)
 
 
 def _check_version(version: object, location: Location) -> None:

@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -183,9 +184,19 @@ TRANSFORM = ("variables", "select", "missing", "anomalies", "base_period", *RESO
 UPDATE = ("variables", "select", "scores", *RESOURCES)
 CONVERT = ("variables", "sample_dims", "select", *RESOURCES)
 
+ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet")
+# A Zarr folder of such a name would mislead, and with overwrite it would replace a table that was meant as an input.
+_FILE_SUFFIXES = (
+    *TABLES,
+    *(".nc", ".nc3", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".h5ad", ".npy", ".npz", ".pkl"),
+    *(".txt", ".tab", ".pq", ".xlsx", ".json", ".html", ".zip", ".gz", ".zst"),
+)
 
-def parse(values: Mapping[str, Any], allowed: tuple[str, ...] | None = None) -> Settings:
-    """Validate a request. `allowed` narrows the settings, for a command that takes only some."""
+
+def parse(
+    values: Mapping[str, Any], allowed: tuple[str, ...] | None = None, writes: tuple[str, ...] = ZARR
+) -> Settings:
+    """Validate a request. `allowed` narrows the settings, and `writes` names the formats that its output can have."""
     known = (*allowed, "input", "output") if allowed else tuple(Settings.model_fields)
     for name in values:
         if name in Settings.model_fields and name not in known:
@@ -193,9 +204,13 @@ def parse(values: Mapping[str, Any], allowed: tuple[str, ...] | None = None) -> 
         if name not in known:
             raise SettingsError(f"Unknown setting {name!r}. {suggestion(name, known)}")
     try:
-        return Settings(**values)
+        settings = Settings(**values)
     except ValidationError as error:
         raise SettingsError(_explain(error, values)) from None
+    suffix = PurePath(settings.output or "").suffix.lower()
+    if suffix in _FILE_SUFFIXES and suffix not in writes:
+        raise SettingsError(f"The output cannot be a {suffix} file here. Give one that ends in {', '.join(writes)}.")
+    return settings
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

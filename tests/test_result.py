@@ -124,3 +124,31 @@ def test_what_is_no_result(tmp_path):
 def test_a_clashing_name_is_refused(name):
     with pytest.raises(pipeline.PipelineError, match=f"'{name}' clashes"):
         pipeline.fit(sea().rename(lon=name))
+
+
+def test_a_model_never_reads_the_result_that_replaced_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.result._LOADED_BYTES", 100)
+    path, field = tmp_path / "out", sea()
+    used = pipeline.fit(field, n_components=3, updatable=True, output=path)
+    unused = pipeline.load(path)
+    lazy = [used.transform(field), used.reconstruct(), used.dataset.components]
+    pipeline.fit(sea(seed=1), n_components=3, updatable=True, output=path, overwrite=True)
+    uses = [lambda: unused.dataset, lambda: unused.transform(field), lambda: used.update(sea(steps=70)[60:])]
+    for use in (*uses, *(each.compute for each in lazy)):
+        with pytest.raises(pipeline.PipelineError, match="replaced or removed since it was opened"):
+            use()
+    expected = reference(sea(seed=1).values, 3).scores
+    np.testing.assert_allclose(pipeline.load(path).transform(sea(seed=1)), expected, atol=1e-8)
+
+
+def test_a_removed_result_does_not_read_as_zeros(tmp_path):
+    scores = pipeline.fit(sea(), n_components=3, output=tmp_path / "out").transform(sea())
+    shutil.rmtree(tmp_path / "out")
+    with pytest.raises(pipeline.PipelineError, match="replaced or removed"):
+        scores.compute()
+
+
+@pytest.mark.parametrize("call", [pipeline.load, pipeline.run, lambda path: pipeline.fit(sea()).save(path)])
+def test_something_else_in_place_of_a_path(call):
+    with pytest.raises(pipeline.PipelineError, match="path"):
+        call(None)

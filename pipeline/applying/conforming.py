@@ -47,6 +47,7 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     source = select(source, settings.select)
     source = _replay_selection(source, result, settings.select or {})
     _check_colour(source, result)
+    _check_single_labels(source, result)
     names = _names(source, result, settings.variables)
     source = replace(source, fields={own: _renamed(source.fields[new], own, result) for own, new in names.items()})
     present, flipped = None, None
@@ -89,6 +90,17 @@ def _still_to_cut(key: str, source: Source, result: Result, unlabelled: set[str]
     along = source.coords[key].dims if key in source.coords else (key,)
     sizes = {dim: size for field in source.fields.values() for dim, size in field.sizes.items()}
     return any(dim in unlabelled and sizes.get(str(dim), 0) > result.dataset.sizes[dim] for dim in along)
+
+
+def _check_single_labels(source: Source, result: Result) -> None:
+    """A file of 850 hPa alone has the grid of a fit that selected 500."""
+    for key in result.settings.select or {}:
+        old, new = result.dataset.coords.variables.get(key), source.coords.get(key)
+        if old is None or new is None or old.ndim or new.ndim:
+            continue
+        if match_labels(key, old.set_dims([key]), new.set_dims([key]))[0] < 0:
+            message = f"The new data has {key}={label_text(new)}, but the fit selected {label_text(old)}."
+            warnings.warn(message, PipelineWarning, stacklevel=5)
 
 
 def _check_colour(source: Source, result: Result) -> None:
@@ -138,9 +150,12 @@ def _renamed(field: Field, name: str, result: Result) -> Field:
     takes_names = field.dims == bare_dims(len(fitted)) and not set(result.feature_dims(name)) <= set(field.dims)
     field = replace(field, name=name, dims=fitted if takes_names else field.dims)
     if lacking := [dim for dim in result.feature_dims(name) if dim not in field.dims]:
+        remedy = "Rename it to match."
+        if field.dims == bare_dims(len(field.dims)):
+            remedy = f"An array without labels needs all of the fit's axes ({listing(fitted)}), even for one sample."
         raise InputError(
             f"The fit's {name!r} has the dimension {lacking[0]!r}, but the new data has ({listing(field.dims)}). "
-            "Rename it to match."
+            + remedy
         )
     return field
 

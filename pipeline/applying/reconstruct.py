@@ -1,6 +1,7 @@
 """`reconstruct`: scores back to data in the input's units, lazily or written out."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -122,6 +123,8 @@ def _scores(
         )
     else:
         scores = scores["scores"] if isinstance(scores, xr.Dataset) and "scores" in scores else scores
+        if isinstance(scores, xr.Dataset | str | os.PathLike):
+            raise InputError("Give the scores as an array, such as xarray.open_zarr(path).scores.")
         if not isinstance(scores, xr.DataArray):
             scores = scores if hasattr(scores, "ndim") else np.asarray(scores)
             if scores.ndim - 1 not in (0, len(result.sample_dims)):
@@ -131,13 +134,18 @@ def _scores(
             if MODE not in scores.coords:
                 raise InputError(f"The scores have no dimension {MODE!r}, only ({listing(scores.dims)}).")
             scores = scores.expand_dims(MODE)
+        if scores.dtype.kind not in "biuf" or not scores.size:
+            raise InputError(f"The scores must be real numbers, but are {scores.size:,} values of {scores.dtype}.")
+        if modes is None and scores.sizes[MODE] > count:
+            raise InputError(f"The scores have {scores.sizes[MODE]:,} modes, but the result has {count:,}.")
         source = from_object(scores.transpose(..., MODE).rename("scores"))
         field = source.fields["scores"]
         labels = {name: each for name, each in source.coords.items() if MODE not in each.dims}
         held = source.coords[MODE].to_numpy() if MODE in source.coords else np.arange(1, field.shape[-1] + 1)
-    numbers = (
-        held if modes is None else np.arange(1, modes + 1) if isinstance(modes, int | np.integer) else np.array(modes)
-    )
+    if isinstance(modes, int | np.integer):
+        numbers = np.arange(1, min(modes, count + 1) + 1)
+    else:
+        numbers = held if modes is None else np.array(modes)
     known = np.intersect1d(held, np.arange(1, count + 1))
     if numbers.ndim != 1 or not len(numbers) or not np.isin(numbers, known).all() or len(set(numbers)) < len(numbers):
         raise SettingsError(f"modes must be a count, or distinct numbers among {listing(known)}. They count from 1.")

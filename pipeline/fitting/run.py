@@ -10,7 +10,7 @@ import xarray as xr
 
 from pipeline import memory, planner, records
 from pipeline.applying.conforming import conform, open_like
-from pipeline.errors import InputError, SettingsError
+from pipeline.errors import InputError, SettingsError, listing
 from pipeline.fitting import summary, updates
 from pipeline.fitting.decomposition import Outcome, decompose
 from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
@@ -47,7 +47,8 @@ def _open(settings: Settings) -> Source:
 def plan(settings: Settings) -> Plan:
     source, caveats = _open(settings), []
     if source.stage and settings.select:  # the samples' labels are unread, so rules on them cannot be judged
-        kept = {key: rule for key, rule in settings.select.items() if not _is_over_samples(key, source)}
+        dims = source.sample_dims or ["sample"]
+        kept = {key: rule for key, rule in settings.select.items() if not updates.is_over_samples(key, source, dims)}
         caveats = ["all rows are counted; select applies once they are read"] * (kept != settings.select)
         settings = settings.model_copy(update={"select": kept})
     with storage_errors():
@@ -57,11 +58,6 @@ def plan(settings: Settings) -> Plan:
     if shortage := workspace.shortage(made.scratch_bytes, route.problem.output_bytes(route.modes)):
         notes = (*notes, shortage)
     return replace(made, estimate=source.stage is not None, notes=notes)
-
-
-def _is_over_samples(key: str, source: Source) -> bool:
-    labels = source.coords.get(key, source.coords.get(key.rpartition(".")[0]))
-    return bool(set(source.sample_dims or ["sample"]) & set((key,) if labels is None else labels.dims))
 
 
 def _choose(
@@ -117,17 +113,17 @@ def update(parent: Result, given: Settings) -> Result:
         else []
     )
     with open_session(source, given, work, apart) as session:
+        given = updates.with_fitted_seasons(given, parent, session.source)
         settings = updates.settings_for(parent, given)
         if session.workspace.is_published:
             return published(session, settings)
         conformed = conform(session.source, parent, given)
-        if (
-            conformed.present
-            or conformed.flipped is not None
-            or conformed.data.layout.sample_dims != parent.sample_dims
-        ):
+        if conformed.present or conformed.flipped is not None:
+            raise InputError("An update needs the fit's own features, all of them and coded alike.")
+        if (dims := conformed.data.layout.sample_dims) != parent.sample_dims:
             raise InputError(
-                "An update needs the fit's own features and sample dimensions, all of them and coded alike."
+                f"An update needs the fit's sample dimensions ({listing(parent.sample_dims)}), and the new data has "
+                f"({listing(dims)}). Give a single sample as a list of one, and select from any further dimension."
             )
         return run(session, updates.with_fitted_features(conformed.data, parent), settings, parent)
 
@@ -158,6 +154,11 @@ def run(session: Session, data: Data, settings: Settings, parent: Result | None 
         if parent is not None:
             matrix.continue_from(updates.moments_of(parent))
     outcome = decompose(matrix, route, Target(settings.n_components, settings.tolerance, settings.seed))
+    if parent is not None and matrix.n_samples == parent.dataset.attrs["n_samples"]:
+        raise InputError(
+            f"Every sample of {data.source.name} is empty, or has gaps and is dropped, so there is nothing to add. "
+            "Check that it has the fit's mask."
+        )
     modes = summary.modes_of(outcome, matrix)
     _finish(matrix, outcome, modes, output, parent)
 

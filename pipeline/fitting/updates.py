@@ -1,6 +1,8 @@
 """What an updatable result keeps, so that later samples can join it: moments, and which samples they hold."""
 
 import json
+import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import pandas as pd
 import xarray as xr
 import xxhash
 
-from pipeline.errors import InputError
+from pipeline.errors import InputError, PipelineWarning
 from pipeline.grid import Array, even_slices
 from pipeline.layout import Data
 from pipeline.location import Location
@@ -23,10 +25,13 @@ from pipeline.result import Result
 from pipeline.selection import are_dates, label_text
 from pipeline.session import Session
 from pipeline.settings import Settings
+from pipeline.sources.base import Source
 
 _COLUMN = "matrix_column"
 _HEAD_BYTES = 1_000_000
 _LABELS_AT_ONCE = 250_000
+_JULIAN_DAY_1970 = 2_440_588
+_REAL_CALENDARS = ("standard", "proleptic_gregorian")
 
 
 class Seen(NamedTuple):
@@ -76,6 +81,8 @@ def _labels(data: Data, dim: str) -> list[xr.Variable]:
 def _hashes(levels: list[xr.Variable], size: int) -> Array:
     def comparable(labels: xr.Variable) -> Array:
         values = labels.to_numpy()
+        if values.dtype.kind == "O" and getattr(values[0], "calendar", None) in _REAL_CALENDARS:
+            return np.array([_microseconds(each) for each in values], np.int64)  # the same dates, however decoded
         if values.dtype.kind == "M":
             return values.astype("M8[us]").view(np.int64)
         if values.dtype.kind == "f" and (values == values.round()).all():
@@ -89,6 +96,12 @@ def _hashes(levels: list[xr.Variable], size: int) -> Array:
         for run in even_slices(size, _LABELS_AT_ONCE):
             hashes[run] = hashes[run] * np.uint64(1_000_003) + pd.util.hash_array(comparable(level[run]))
     return hashes
+
+
+def _microseconds(date: Any) -> int:
+    """Of a cftime date since 1970, as datetime64 counts them."""
+    seconds = (date.toordinal() - _JULIAN_DAY_1970) * 86_400 + date.hour * 3600 + date.minute * 60 + date.second
+    return int(seconds * 1_000_000 + date.microsecond)
 
 
 def _new_file(file: Location, seen: Seen) -> tuple[int, str]:
@@ -113,6 +126,28 @@ def keep(output: Output, matrix: TallMatrix, seen: Seen) -> dict[str, Any]:
         }
     )
     return {"seen": json.dumps({"batches": seen.batches, "inputs": seen.inputs})}
+
+
+def is_over_samples(key: str, source: Source, sample_dims: Collection[str]) -> bool:
+    """Whether this key of `select` chooses samples."""
+    labels = source.coords.get(key, source.coords.get(key.rpartition(".")[0]))
+    return bool(set(sample_dims) & set((key,) if labels is None else labels.dims))
+
+
+def with_fitted_seasons(given: Settings, parent: Result, source: Source) -> Settings:
+    """A fit of winters stays one of winters. A period or a list of labels would shut new samples out."""
+    own, fitted = given.select or {}, parent.settings.select or {}
+    rules = [key for key in fitted if key not in own and is_over_samples(key, source, parent.sample_dims)]
+    recurring = [key for key in rules if "." in key and key not in source.coords and not key.endswith(".year")]
+    ignored = [key for key in rules if key not in recurring]
+    if ignored and not any(is_over_samples(key, source, parent.sample_dims) for key in own):
+        message = (
+            f"The fit's select on {ignored[0]!r} does not apply to the new samples. Give select to leave some out."
+        )
+        warnings.warn(message, PipelineWarning, stacklevel=4)
+    if not recurring:
+        return given
+    return given.model_copy(update={"select": {**own, **{key: fitted[key] for key in recurring}}})
 
 
 def settings_for(parent: Result, given: Settings) -> Settings:

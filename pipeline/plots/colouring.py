@@ -102,15 +102,17 @@ Colouring = Categories | Scale
 
 def colouring_of(cells: Cells, color: Any) -> Colouring:
     name, label = _label(cells, color)
-    if not is_quantity(label) or label.dtype.kind in "iu":
+    if not is_quantity(label) or label.dtype.kind in "iuf":
         counts, codes = _census(label, MOST_CODES if is_quantity(label) else None)
-        if counts is not None:
+        floats = label.dtype.kind == "f"  # as whole numbers become wherever one of them may be missing
+        if counts is not None and (not floats or (counts and all(each.is_integer() for each in counts))):
             common = sorted((value for value, _ in counts.most_common(MOST_CATEGORIES)), key=_naturally)
             has_others = sum(counts[each] for each in common) < label.size
+            shown = list(map(int, common)) if floats else common
             if codes is None:
-                return Categories(name, label, pd.Index(common), common, has_others)
+                return Categories(name, label, pd.Index(common), shown, has_others)
             numbers = [list(counts).index(each) for each in common]
-            return Categories(name, xr.Variable(label.dims, codes), pd.Index(numbers), common, has_others)
+            return Categories(name, xr.Variable(label.dims, codes), pd.Index(numbers), shown, has_others)
     ruler = Ruler(name, label)
     return Scale(ruler, ScalarMappable(Normalize(*ruler.span(cells)), SEQUENTIAL))
 

@@ -44,3 +44,19 @@ def test_modes_that_do_not_exist(model, modes):
 def test_without_scores():
     with pytest.raises(pipeline.PipelineError, match="no scores"):
         pipeline.fit(sea(), scores=False).reconstruct()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scores": np.ones((0, 4))}, "real numbers"),
+        ({"scores": np.array([["a"]])}, "real numbers"),
+        ({"scores": np.ones((2, 5))}, "5 modes, but the result has 4"),
+        ({"scores": xr.Dataset()}, "as an array"),
+        ({"scores": "scores.zarr"}, "as an array"),
+        ({"modes": 10**12}, "among 1, 2, 3, 4"),
+    ],
+)
+def test_unusable_scores_are_explained(model, arguments, message):
+    with pytest.raises(pipeline.PipelineError, match=message):
+        model.reconstruct(**arguments)

@@ -118,3 +118,11 @@ def test_scores_are_float32_unless_the_input_is_float64():
     for dtype, expected in ((np.float64, np.float64), (np.float32, np.float32), (np.int64, np.float32)):
         model = pipeline.fit(x.astype(dtype), n_components=2)
         assert model.dataset.scores.dtype == model.transform(x.astype(dtype)).compute().dtype == expected
+
+
+def test_another_level_than_the_selected_one_draws_a_warning():
+    levels = xr.concat([sea(seed=0), sea(seed=1)], xr.DataArray([500, 850], dims="level", name="level"))
+    model = pipeline.fit(levels, n_components=3, select={"level": 500})
+    np.testing.assert_allclose(model.transform(levels.sel(level=500)), reference(sea().values, 3).scores, atol=1e-8)
+    with pytest.warns(pipeline.PipelineWarning, match="level=850, but the fit selected 500"):
+        model.transform(levels.sel(level=850))

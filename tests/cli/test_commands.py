@@ -96,3 +96,27 @@ def test_a_terminal_gets_a_progress_bar():
     command = [sys.executable, "-m", "pipeline", "fit", "in.zarr", "out"]
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=end, env=os.environ | {"TERM": "xterm"}, check=True)
     assert b"100%" in os.read(terminal, 65536)
+
+
+def test_a_forgotten_output_does_not_replace_the_last_table(folder):
+    text = "a,b\n1,2\n3,5\n4,4\n"
+    for name in ("2020.csv", "2021.csv"):
+        (folder / name).write_text(text)
+    assert "ends in .zarr" in pca("fit", "2020.csv", "2021.csv", "--overwrite", status=1).stderr
+    assert (folder / "2021.csv").read_text() == text
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("fit", "in.zarr", "new.nc"),
+        ("reconstruct", "out", "new.csv"),
+        ("rotate", "out", "new.parquet"),
+        ("transform", "out", "in.zarr", "new.csv.gz"),
+        ("convert", "in.zarr", "new.NC"),
+    ],
+)
+def test_zarr_is_not_written_under_another_formats_name(arguments, folder):
+    pca("fit", "in.zarr", "out")
+    assert "The output cannot be a" in pca(*arguments, status=1).stderr
+    assert not list(folder.glob("new*"))

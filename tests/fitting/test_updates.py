@@ -95,3 +95,31 @@ def test_too_wide_to_update_and_not_updatable():
         pipeline.fit(np.zeros((5, 100_000), np.int8), updatable=True, memory_limit="2GB")
     with pytest.raises(pipeline.PipelineError, match="updatable: true"):
         pipeline.fit(sea()).update(sea())
+
+
+def test_a_fit_of_winters_is_updated_with_winters():
+    field = sea()
+    model = pipeline.fit(field[:36], n_components=3, updatable=True, select={"time.month": [12, 1, 2]})
+    updated = model.update(field[36:48]).update(field, select={"time": {"start": "2004"}})
+    winters = field.values[np.isin(np.arange(60) % 12, [11, 0, 1])]
+    np.testing.assert_allclose(updated.dataset.explained_variance, reference(winters, 3).variance)
+
+
+def test_other_selections_of_samples_are_not_replayed_and_that_is_said():
+    field = sea()
+    model = pipeline.fit(field, n_components=3, updatable=True, select={"time": {"stop": "2002"}})
+    with pytest.warns(pipeline.PipelineWarning, match="select on 'time' does not apply"):
+        whole = model.update(field[36:])
+    for updated in (whole, model.update(field, select={"time": {"start": "2003"}})):
+        np.testing.assert_allclose(updated.dataset.explained_variance, reference(field.values, 3).variance)
+
+
+def test_seen_dates_are_known_however_they_were_decoded():
+    with pytest.raises(pipeline.PipelineError, match="already seen 60"):
+        pipeline.fit(sea(), updatable=True).update(sea().convert_calendar("standard", use_cftime=True))
+
+
+def test_an_update_that_adds_nothing_is_refused():
+    model = pipeline.fit(sea(land=False)[:30], updatable=True, missing="drop")
+    with pytest.raises(pipeline.PipelineError, match="nothing to add"):
+        model.update(sea()[30:])

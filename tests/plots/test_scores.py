@@ -79,6 +79,12 @@ def test_identifiers_do_not_flood_the_legend(ax):
     assert sum(len(each.get_offsets()) for each in ax.collections) == 300
 
 
+def test_whole_numbers_with_a_gap_are_categories(model, ax):
+    groups = groups_in(model.plot.scores(color=np.tile([1, 2, np.nan], 30), ax=ax))
+    assert set(groups) == {"1", "2", "(other)"}
+    np.testing.assert_allclose(groups["2"], EXPECTED.scores[1::3, :2], atol=1e-6)
+
+
 def test_a_quantity_gets_a_scale(model, ax):
     model.plot.scores(color=np.arange(90.0), ax=ax)
     assert [to_hex(each) for each in ax.collections[0].get_facecolor()[[0, -1]]] == ["#440154", "#fde725"]
@@ -94,7 +100,7 @@ def test_density_counts_every_sample(model, ax, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "color", [np.where(EXPECTED.scores[:, 0] > 0, "east", "west"), 1.0 * (EXPECTED.scores[:, 0] > 0)]
+    "color", [np.where(EXPECTED.scores[:, 0] > 0, "east", "west"), 0.5 * (EXPECTED.scores[:, 0] > 0)]
 )
 def test_density_keeps_the_colours(model, ax, color, monkeypatch):
     monkeypatch.setattr(scatter, "MOST_MARKERS", 10)
