@@ -9,7 +9,7 @@ from pipeline.plans import PROCESS_BYTES, Budget, format_bytes
 from pipeline.runtime.jobs import Scan
 
 _DISTRIBUTED_BYTES = 40_000_000
-_THREAD_BYTES = 12_000_000  # a thread's stack, heap arena and BLAS buffers
+_THREAD_BYTES = 24_000_000  # a thread's stack, heap arena and BLAS buffers
 
 
 @dataclass(frozen=True)
