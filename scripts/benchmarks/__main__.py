@@ -54,7 +54,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
     runs = [each for each in runs if "failure" not in each]
     seconds = statistics.median(each["seconds"] for each in runs)
     floor = label.startswith("floor")
-    memory = "" if floor else f"{max(each['peak_bytes'] for each in runs) / 1e6:,.0f}"
+    memory = "" if floor or not first["peak_bytes"] else f"{max(each['peak_bytes'] for each in runs) / 1e6:,.0f}"
     memory += f" (plan {first['planned_bytes'] / 1e6:,.0f})" if "under" in label else ""
     cells = [
         label,

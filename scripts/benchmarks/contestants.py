@@ -149,7 +149,12 @@ def ours_on_workers(path: Path, out: Path, workers: int, **settings: Any) -> Tim
 def whole_process(path: Path, out: Path, fit: bool) -> Timed:
     arguments = ["-m", "pipeline", "fit", path, out / "result", "--weights", "coslat", "--n-components", str(MODES)]
     command = [sys.executable, *(arguments if fit else ["-c", "import xarray, dask.array, zarr"])]
-    return lambda: {"reads": None, "status": subprocess.run(command, check=True).returncode}
+
+    def run() -> dict[str, Any]:
+        subprocess.run(command, check=True)
+        return {"reads": None, "peak_bytes": None}  # this process's own would be counted too
+
+    return run
 
 
 def _finish(pca: Any, scores: Any, out: Path) -> dict[str, Any]:

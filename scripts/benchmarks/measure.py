@@ -37,7 +37,7 @@ def measure(contestant: str, store: Path, options: dict[str, Any], seconds: floa
             child.wait()
         if Path(out, "facts.json").exists():
             facts = json.loads(Path(out, "facts.json").read_text())
-            return facts | {"peak_bytes": max(peak, facts["peak_bytes"])}
+            return facts | {"peak_bytes": facts["peak_bytes"] and max(peak, facts["peak_bytes"])}
         log.seek(0)
         return {"failure": failure or f"failed: {log.read().strip().splitlines()[-1][:160]}"}
 
