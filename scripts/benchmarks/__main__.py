@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 from benchmarks.measure import measure
 from benchmarks.suites import SUITES, Entry
@@ -73,10 +72,13 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--folder", type=Path, default="data/benchmark", show_default=True, help="For the stores, 20 GB in all.")
 @click.option("--repeats", default=3, show_default=True, help="Interleaved runs of each; the median is reported.")
 @click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
-@click.option("--seconds", default=120.0, show_default=True, help="The cap on one run.")
+@click.option("--seconds", default=120.0, show_default=True, help="The cap on one run, in seconds.")
+@click.option("--memory", default=8.0, show_default=True, help="The cap on one run, in GB.")
 @click.option("--only", default="", help="Only the entries whose labels match one of these words, separated by commas.")
-def main(suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, only: str) -> None:
-    bench = Bench(folder.absolute(), seconds, 0.5 * psutil.virtual_memory().total)
+def main(
+    suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, memory: float, only: str
+) -> None:
+    bench = Bench(folder.absolute(), seconds, memory * 1e9)
     for name in suites or SUITES:
         entries = [each for each in SUITES[name] if any(word in each.label for word in only.split(","))]
         stores = dict.fromkeys(each.store for each in entries)

@@ -148,8 +148,9 @@ def genomes_bed(path: Path) -> Array:
 
 
 def square(path: Path) -> Array:
-    matrix = _bare(path, (24_000, 20_000), (800, 20_000))[:].astype(float)
-    matrix -= 280
+    matrix = np.empty((24_000, 20_000))
+    for number, block in enumerate(_row_blocks(_bare(path, matrix.shape, (800, 20_000)))):
+        matrix[800 * number : 800 * number + 800] = block - 280
     return by_arpack(matrix)
 
 
