@@ -13,6 +13,7 @@ from benchmarks.measure import measure
 from benchmarks.suites import SUITES, Entry
 
 Facts = dict[str, Any]
+HEADER = "| | seconds | × first row | kernel s | peak MB | reads | error | |\n|---|--:|--:|--:|--:|--:|--:|---|"
 
 
 class Bench:
@@ -37,7 +38,7 @@ class Bench:
             facts = self.run(step)
             if "failure" in facts:
                 return (best[0], best[1] | {"note": f"the next step {facts['failure']}"}) if best else (step, facts)
-            if best and facts["error"] > best[1]["error"] / 1.5 and facts["error"] < 1e-4:
+            if best and facts["error"] > best[1]["error"] / 1.1:
                 return best[0], best[1] | {"note": "more steps gain nothing"}
             best = step, facts
             if facts["error"] <= entry.goal:
@@ -49,7 +50,7 @@ class Bench:
 def _row(label: str, runs: list[Facts], base: float | None) -> str:
     first = runs[0]
     if "failure" in first:
-        return f"| {label} | | | | | | {first['failure']} |"
+        return f"| {label} | | | | | | | {first['failure']} |"
     runs = [each for each in runs if "failure" not in each]
     seconds = statistics.median(each["seconds"] for each in runs)
     floor = label.startswith("floor")
@@ -59,6 +60,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
         label,
         f"{seconds:.3g}" if seconds < 100 else f"{seconds:.0f}",
         f"{seconds / base:.2f}" if base else "",
+        f"{statistics.median(each['kernel'] for each in runs):.1f}",
         memory,
         "" if floor or not first["reads"] else str(first["reads"]),
         f"{first['error']:.0e}" if "error" in first else "",
@@ -92,9 +94,7 @@ def main(
                 if runs[0].get("seconds", seconds) < (slow if not entry.contestant.startswith("ours") else 2 * slow):
                     runs.append(bench.run(entry))
         times = [each["seconds"] for each in results[0][1] if "seconds" in each] if results else []
-        click.echo(
-            f"\n### {name}\n\n| | seconds | × first row | peak MB | reads | error | |\n|---|--:|--:|--:|--:|--:|---|"
-        )
+        click.echo(f"\n### {name}\n\n{HEADER}")
         for entry, runs in results:
             click.echo(_row(entry.label, runs, statistics.median(times) if times else None))
 

@@ -1,6 +1,7 @@
 """Runs one contestant once, in this fresh process, and writes its facts to OUT/facts.json."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -16,14 +17,20 @@ def peak_bytes() -> int:
     return int(line.split()[1]) * 1024
 
 
+def kernel_seconds() -> float:
+    times = os.times()
+    return times.system + times.children_system
+
+
 def main(name: str, store: str, out: str, options: str) -> None:
     path = Path(store)
     run = getattr(contestants, name)(path, Path(out), **json.loads(options))
-    before, start = psutil.Process().io_counters().read_chars, time.perf_counter()
+    before, kernel, start = psutil.Process().io_counters().read_chars, kernel_seconds(), time.perf_counter()
     facts = run()
     seconds, read = time.perf_counter() - start, psutil.Process().io_counters().read_chars - before
+    kernel = kernel_seconds() - kernel
     stored = sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
-    facts = {"seconds": seconds, "reads": round(read / stored), "peak_bytes": peak_bytes(), **facts}
+    facts = {"seconds": seconds, "kernel": kernel, "reads": round(read / stored), "peak_bytes": peak_bytes(), **facts}
     Path(out, "facts.json").write_text(json.dumps(facts, default=lambda array: array.tolist()))
 
 

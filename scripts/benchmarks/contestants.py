@@ -190,7 +190,7 @@ def dask_cov(path: Path, out: Path, scores: bool = False) -> Timed:
     return run
 
 
-def scikit_learn(path: Path, out: Path, scores: bool = False, **options: Any) -> Timed:
+def scikit_learn(path: Path, out: Path, scores: bool = False, dtype: str = "float32", **options: Any) -> Timed:
     from sklearn.decomposition import PCA
 
     if path.suffix == ".h5ad":
@@ -198,7 +198,7 @@ def scikit_learn(path: Path, out: Path, scores: bool = False, **options: Any) ->
 
     def run() -> dict[str, Any]:
         matrix = anndata.read_h5ad(path).X if path.suffix == ".h5ad" else zarr.open_array(path)[:]
-        pca = PCA(MODES, random_state=0, **options)
+        pca, matrix = PCA(MODES, random_state=0, **options), matrix.astype(dtype, copy=False)
         return _finish(pca, pca.fit_transform(matrix) if scores else pca.fit(matrix) and None, out)
 
     return run

@@ -18,7 +18,7 @@ def entry(label: str, contestant: str, store: str, **options: Any) -> Entry:
 
 
 def tuned(label: str, contestant: str, store: str, option: str, goal: float = 1e-3, **options: Any) -> Entry:
-    steps = (2, 4, 8, 16, 32) if goal < 1e-3 or store.startswith(("field", "genomes")) else (1, 2, 4, 8, 16)
+    steps = (2, 4, 8, 16) if goal < 1e-3 else (1, 2, 4, 8, 16)
     return Entry(f"{label}, tuned to {goal:.0e}", contestant, store, options, (option, steps), goal)
 
 
@@ -31,8 +31,7 @@ def floors(store: str, flops: float) -> list[Entry]:
 
 
 def dask_ml_tuned(store: str, goal: float = 1e-3, **options: Any) -> Entry:
-    randomized = {"svd_solver": "randomized", "power_iteration_normalizer": "QR"}
-    return tuned("dask-ml", "dask_ml", store, "iterated_power", goal, **randomized, **options)
+    return tuned("dask-ml", "dask_ml", store, "iterated_power", goal, svd_solver="randomized", **options)
 
 
 def tall(scores: bool) -> list[Entry]:
@@ -47,7 +46,7 @@ def tall(scores: bool) -> list[Entry]:
         entry("scikit-learn, in memory", "scikit_learn", store, scores=scores),
     ]
     only_once = [
-        tuned("scikit-learn", "scikit_learn", store, "iterated_power", svd_solver="randomized"),
+        entry("scikit-learn, in float64", "scikit_learn", store, dtype="float64"),
         dask_ml_tuned(store),
         entry("dask-ml, incremental", "dask_ml", store, incremental=True),
         entry("**pca-pipeline**, `tsqr`", "ours", store, scores=False, solver="tsqr"),
