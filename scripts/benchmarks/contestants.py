@@ -170,6 +170,7 @@ def dask_ml(path: Path, out: Path, scores: bool = False, incremental: bool = Fal
 
     def run() -> dict[str, Any]:
         pca, matrix = (IncrementalPCA if incremental else PCA)(MODES, random_state=0, **options), _matrix(path)
+        pca.power_iteration_normalizer = "auto"  # dask-ml lacks it, and scikit-learn's checks in transform read it
         pca.fit(matrix)
         return _finish(pca, pca.transform(matrix) if scores else None, out)
 
