@@ -6,6 +6,7 @@ from pathlib import Path
 
 import dask
 import dask.system
+import numpy as np
 import psutil
 import scipy.linalg  # noqa: F401 - SciPy loads its own BLAS, which the controller must find
 from threadpoolctl import ThreadpoolController
@@ -29,3 +30,12 @@ def cores() -> int:
 @cache
 def blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+def touch_blas_workspace() -> None:
+    """OpenBLAS's AVX2 kernels can run narrow products at a third of their speed until a wider one has been run.
+
+    The likely cause is prefetching from pages of its workspace that are not mapped yet. Concurrent calls take
+    separate workspaces, so every task does this. It takes under a millisecond.
+    """
+    np.ones((128, 128), np.float32) @ np.ones((128, 768), np.float32)

@@ -16,6 +16,7 @@ from pipeline.buffers import buffer, hold_buffers, holding_buffers
 from pipeline.grid import shape_of
 from pipeline.location import storage_errors
 from pipeline.runtime.jobs import Block, Job, Part
+from pipeline.runtime.machine import touch_blas_workspace
 from pipeline.sources.arrays import DaskReader, NumpyReader
 from pipeline.store.checkpoints import Checkpoints
 
@@ -57,6 +58,7 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
     with work.gate, storage_errors():
         if (work.may_repeat or name in work.saved) and (saved := work.checkpoints.load(name)):
             return saved.value
+        touch_blas_workspace()
         start = time.monotonic()
         # NaN and overflow are found by looking, and are reported with their labels.
         with holding_buffers(), np.errstate(all="ignore"), closing(_reads(work, segment, supplied)) as reads:

@@ -79,7 +79,7 @@ SUITES: dict[str, list[Entry]] = {
         dask_ml_tuned("genomes.zarr"),
     ],
     "square": [
-        *floors("square.zarr", 24_000 * 20_000 * (4 * 4 * 96 + 40)),
+        *floors("square.zarr", 24_000 * 20_000 * (5 * 4 * 96 + 40)),
         entry("**pca-pipeline**", "ours", "square.zarr"),
         entry("dask-ml, default", "dask_ml", "square.zarr", scores=True),
         dask_ml_tuned("square.zarr", scores=True),
