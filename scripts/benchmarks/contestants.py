@@ -95,11 +95,11 @@ def arithmetic(path: Path, out: Path, flops: float, dtype: str = "float32") -> T
 
 def ours(path: Path, out: Path, checkpoints: bool = True, written: bool = True, **settings: Any) -> Timed:
     import pipeline.api
-    from pipeline.store.checkpoints import Checkpoints
     from pipeline.store.workspace import Workspace
 
-    if not checkpoints:
-        Workspace.checkpoints = Checkpoints()
+    if not checkpoints:  # as for an input without a fingerprint
+        begin = Workspace.begin
+        Workspace.begin = lambda workspace, fingerprint, *work: begin(workspace, None, *work)
     settings = {"n_components": MODES, "output": out / "result" if written else None, **settings}
 
     def run() -> dict[str, Any]:
