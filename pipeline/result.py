@@ -95,7 +95,7 @@ class Result:
 
     @property
     def location(self) -> Location | None:
-        return self.pin and self.pin.location
+        return self.pin.location if self.pin else None
 
     def info(self, name: str) -> Any:
         """One of the attributes that hold JSON."""
