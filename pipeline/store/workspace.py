@@ -195,6 +195,13 @@ class Workspace:
             if is_result(self.output):
                 self._published_key = note["key"]
 
+    def _remove_torn_notes(self) -> None:
+        """The drafts of a run that was killed as it wrote. All others lie in its KEY, and go with that."""
+        assert self.partial is not None
+        for name in self.partial.children():
+            if name.startswith(f"{_PUBLISHING}."):
+                (self.partial / name).remove()
+
     def _remove_all_but(self, key: str | None) -> bool:
         others = [root / name for root in self._roots for name in root.children() if _is_key(name) and name != key]
         held_work = any((folder / _EFFORT).exists() for folder in others) if key else False
@@ -275,6 +282,7 @@ def _locked(workspace: Workspace) -> Iterator[None]:
     with ExitStack() as held:
         with storage_errors(workspace.output):
             held.enter_context(workspace._lock)
+            workspace._remove_torn_notes()
             workspace._finish_publishing()
         yield
 

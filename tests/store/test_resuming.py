@@ -88,6 +88,13 @@ def test_a_fit_survives_kills_at_random_points(tmp_path, old, solver):
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(data, 3))
 
 
+def test_a_kill_before_a_note_is_renamed_leaves_no_litter(tmp_path, old):
+    stored(tmp_path)
+    arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr", "--n-components", 3)
+    partial = tmp_path / "out.zarr.partial"
+    survives_kills(tmp_path, arguments, old, lambda steps: [f".draft {partial}/publishing"])
+
+
 def test_a_restaged_fit_survives_kills_and_the_loss_of_its_spools(tmp_path, old):
     store(WIDE[:, :2000], tmp_path / "in.zarr", (10, 2000))
     arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr", "--n-components", 3, "--solver", "gram")
