@@ -132,7 +132,8 @@ def ours_on_workers(path: Path, out: Path, workers: int, **settings: Any) -> Tim
         subprocess.Popen([*command, "worker", *where, *local, "--nthreads", "1", "--memory-limit", "3GB"])
     client = distributed.Client(scheduler_file=file)
     client.wait_for_workers(workers)
-    client.run(lambda: __import__("pipeline.api") and None)
+    for run_there in (client.run, client.run_on_scheduler):  # the scheduler imports it to read the first graph
+        run_there(lambda: __import__("pipeline.api") and None)
     fit, moved = ours(path, out, **settings), [0]
 
     def counting(method: Any) -> Any:
