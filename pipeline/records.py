@@ -6,6 +6,7 @@ A file is a length, a JSON outline of the value, its arrays' bytes, and a checks
 import io
 import json
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,20 +24,32 @@ def record(cls: _Class) -> _Class:
     return cls
 
 
+# Neither this nor `_rebuild` may be a closure. One that calls itself is a reference cycle, and would keep every
+# partial in memory until the garbage collector next runs.
+def _outline(item: Any, arrays: list[Array]) -> Any:
+    if isinstance(item, np.ndarray):
+        transposed = item.flags.f_contiguous and not item.flags.c_contiguous
+        stored = item.T if transposed else item
+        arrays.append(np.ascontiguousarray(stored).reshape(-1).view(np.uint8))
+        return {"dtype": item.dtype.str, "shape": stored.shape, "transposed": transposed}
+    if isinstance(item, tuple | list):
+        return {"class": type(item).__name__, "items": [_outline(each, arrays) for each in item]}
+    return item.item() if isinstance(item, np.generic) else item
+
+
+def _rebuild(item: Any, read_array: Callable[[list[int], np.dtype[Any]], Array]) -> Any:
+    if not isinstance(item, dict):
+        return item
+    if "dtype" in item:
+        array = read_array(item["shape"], np.dtype(item["dtype"]))
+        return array.T if item["transposed"] else array
+    items = [_rebuild(each, read_array) for each in item["items"]]
+    return _CLASSES[item["class"]](*items) if item["class"] in _CLASSES else tuple(items)
+
+
 def _flatten(value: Any) -> tuple[bytes, list[Array]]:
     arrays: list[Array] = []
-
-    def outline(item: Any) -> Any:
-        if isinstance(item, np.ndarray):
-            transposed = item.flags.f_contiguous and not item.flags.c_contiguous
-            stored = item.T if transposed else item
-            arrays.append(np.ascontiguousarray(stored).reshape(-1).view(np.uint8))
-            return {"dtype": item.dtype.str, "shape": stored.shape, "transposed": transposed}
-        if isinstance(item, tuple | list):
-            return {"class": type(item).__name__, "items": [outline(each) for each in item]}
-        return item.item() if isinstance(item, np.generic) else item
-
-    return json.dumps(outline(value)).encode(), arrays
+    return json.dumps(_outline(value, arrays)).encode(), arrays
 
 
 def digest(value: Any) -> str:
@@ -62,23 +75,17 @@ def load(file: io.BufferedIOBase, size: int) -> Any:
     header = file.read(min(int.from_bytes(file.read(8), "little"), size))
     checksum = xxhash.xxh3_64(header)
 
-    def rebuild(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return item
-        if "dtype" in item:
-            dtype = np.dtype(item["dtype"])
-            if dtype.kind not in "biuf" or math.prod(item["shape"]) * dtype.itemsize > size:
-                raise ValueError("the outline does not describe this file")
-            array = np.empty(item["shape"], dtype)
-            flat = array.reshape(-1).view(np.uint8)
-            file.readinto(flat.data)
-            checksum.update(flat.data)
-            return array.T if item["transposed"] else array
-        items = [rebuild(each) for each in item["items"]]
-        return _CLASSES[item["class"]](*items) if item["class"] in _CLASSES else tuple(items)
+    def read_array(shape: list[int], dtype: np.dtype[Any]) -> Array:
+        if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize > size:
+            raise ValueError("the outline does not describe this file")
+        array = np.empty(shape, dtype)
+        flat = array.reshape(-1).view(np.uint8)
+        file.readinto(flat.data)
+        checksum.update(flat.data)
+        return array
 
     try:
-        value = rebuild(json.loads(header))
+        value = _rebuild(json.loads(header), read_array)
     except (KeyError, TypeError) as error:
         raise ValueError("the outline is damaged") from error
     if file.read(8) != checksum.digest():

@@ -1,4 +1,6 @@
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -27,3 +29,21 @@ def test_every_cut_and_every_changed_byte_is_noticed():
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
             with pytest.raises(ValueError):
                 records.load(io.BytesIO(damaged), len(damaged))
+
+
+@pytest.fixture
+def no_collection():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_saving_and_loading_keep_nothing_alive(no_collection):
+    array = np.ones(4)
+    data = saved((array,))
+    records.digest((array,))
+    file = io.BytesIO(data)
+    records.load(file, len(data))
+    references = [weakref.ref(array), weakref.ref(file)]
+    del array, file
+    assert [each() for each in references] == [None, None]
