@@ -46,4 +46,4 @@ def test_saving_and_loading_keep_nothing_alive(no_collection):
     records.load(file, len(data))
     references = [weakref.ref(array), weakref.ref(file)]
     del array, file
-    assert [each() for each in references] == [None, None]
+    assert all(each() is None for each in references)
