@@ -1,6 +1,7 @@
 """Runs suites and prints a Markdown table for each."""
 
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -76,13 +77,13 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
 @click.option("--seconds", default=120.0, show_default=True, help="The cap on one run, in seconds.")
 @click.option("--memory", default=8.0, show_default=True, help="The cap on one run, in GB.")
-@click.option("--only", default="", help="Only the entries whose labels match one of these words, separated by commas.")
+@click.option("--only", default="", help="Only the entries whose labels match one of these patterns, split at commas.")
 def main(
     suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, memory: float, only: str
 ) -> None:
     bench = Bench(folder.absolute(), seconds, memory * 1e9)
     for name in suites or SUITES:
-        entries = [each for each in SUITES[name] if any(word in each.label for word in only.split(","))]
+        entries = [each for each in SUITES[name] if any(re.search(word, each.label) for word in only.split(","))]
         stores = dict.fromkeys(each.store for each in entries)
         subprocess.run([sys.executable, "-m", "benchmarks.stores", folder, *stores], check=True)
         for file in (file for store in stores for file in (folder / store, *(folder / store).rglob("*"))):
