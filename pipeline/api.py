@@ -7,15 +7,15 @@ from typing import Any
 import xarray as xr
 
 from pipeline import converting
-from pipeline.analysis.checks import Audit
-from pipeline.config import is_config, read_config
+from pipeline.audit.checks import Audit
+from pipeline.core.config import is_config, read_config
+from pipeline.core.location import Location
 from pipeline.errors import SettingsError
 from pipeline.fitting import run as fitting
-from pipeline.location import Location
 from pipeline.model import Model
 from pipeline.plans import Plan
-from pipeline.result import open_result
 from pipeline.settings import CONVERT, RESOURCES, TABLES, ZARR, parse
+from pipeline.store.result import open_result
 
 _Path = str | os.PathLike[str]
 
@@ -57,7 +57,7 @@ def verify(result: Model | _Path, input: Any = None, **settings: Any) -> Audit:
 
     The audit is true if no check failed, and prints as a table.
     """
-    from pipeline.analysis import audit
+    from pipeline.audit import verify as audit
 
     if "output" in settings:
         raise SettingsError("The setting 'output' does not apply here: an audit writes nothing.")

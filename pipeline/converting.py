@@ -5,22 +5,23 @@ import os
 
 import xarray as xr
 
-from pipeline import memory
+from pipeline.core import memory
+from pipeline.core.boxes import Grid
+from pipeline.core.location import Location, storage_errors
 from pipeline.errors import SettingsError
 from pipeline.exports import export_scores
 from pipeline.exports.writing import is_table
-from pipeline.grid import Grid
-from pipeline.layout import arrange
-from pipeline.location import Location, storage_errors
-from pipeline.matrix.panels import Panels, restage
-from pipeline.outputs import StoreOutput, label_phase, write_fields
-from pipeline.result import for_users, open_result
+from pipeline.labels.layout import arrange
+from pipeline.linalg.panels import Panels, restage
+from pipeline.runtime.copying import copying
+from pipeline.runtime.datasets import StoreOutput, label_phase, write_fields
 from pipeline.runtime.jobs import LARGEST_BLOCK, Part, Scan
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
 from pipeline.sources import open_source
-from pipeline.sources.base import Request
+from pipeline.sources.source import Request
 from pipeline.sources.zarr_store import open_location
+from pipeline.store.result import for_users, open_result
 
 
 def convert(settings: Settings) -> xr.Dataset | str:
@@ -70,8 +71,8 @@ def _write(session: Session, settings: Settings) -> None:
         and settings.variables is None
     ]
     labels = {name: each for name, each in source.coords.items() if not each.dims or set(each.dims) & dims}
-    phases = [memory.copying(Scan((*parts, *others))), label_phase(labels, in_memory=False)]
-    phases += [memory.copying(stored.restaging_scan)] * restaged
+    phases = [copying(Scan((*parts, *others))), label_phase(labels, in_memory=False)]
+    phases += [copying(stored.restaging_scan)] * restaged
     runtime.threads = memory.threads_or_refuse(phases, runtime.budget, "This conversion")
     output = session.start(f"{restaged} {source.selection}", layout.nbytes * restaged, _disk_bytes([*parts, *others]))
     assert isinstance(output, StoreOutput)

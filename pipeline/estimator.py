@@ -11,11 +11,11 @@ from dask.base import is_dask_collection
 from dask.delayed import delayed
 
 from pipeline import api
+from pipeline.core.boxes import Array, even_slices
+from pipeline.core.moments import Mean
 from pipeline.errors import InputError, SettingsError, require, suggestion
 from pipeline.fitting.signs import Leaders
-from pipeline.grid import Array, even_slices
 from pipeline.model import Model
-from pipeline.moments import Mean
 
 require("sklearn", "ml")
 

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import xarray as xr
 
-from pipeline import memory
 from pipeline import settings as declared
-from pipeline.analysis import features, rotation, samples, significance
+from pipeline.analysis import features, samples, significance
 from pipeline.analysis.modes import is_rotated, require_unrotated
 from pipeline.applying.reconstruct import reconstruct
 from pipeline.applying.transform import transform
+from pipeline.core import memory
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import update
-from pipeline.names import MODE, STATE
-from pipeline.outputs import StoreOutput, label_phase
-from pipeline.result import Result, for_users, open_result
+from pipeline.methods import rotation
+from pipeline.runtime.datasets import StoreOutput, label_phase
 from pipeline.session import open_session
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
+from pipeline.store.result import Result, for_users, open_result
+from pipeline.store.schema import MODE, STATE
 
 if TYPE_CHECKING:
     from pipeline.plots import Plots

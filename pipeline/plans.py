@@ -5,24 +5,7 @@ from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
-# Python with xarray, Dask, Zarr, SciPy and their optional companions imported, and the allocator's slack.
-PROCESS_BYTES = 285_000_000
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("EB", 1e18), ("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g} {unit}"
-    return f"{count:.0f} B"
-
-
-@dataclass(frozen=True)
-class Budget:
-    """What the machine or the cluster offers."""
-
-    memory_bytes: int  # peak resident memory of one process
-    threads: int  # of one process
-    workers: int = 0  # none: the tasks run in the client's own threads
+from pipeline.core.memory import format_bytes
 
 
 @dataclass(frozen=True)

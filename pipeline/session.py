@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pipeline
+from pipeline.core.location import Location
+from pipeline.core.progress import log
 from pipeline.errors import InputError, ResourceError
-from pipeline.location import Location
-from pipeline.outputs import MemoryOutput, StoreOutput
-from pipeline.progress import log
 from pipeline.runtime import open_runtime
-from pipeline.runtime.base import Runtime
+from pipeline.runtime.datasets import MemoryOutput, StoreOutput
+from pipeline.runtime.scheduling import Runtime
 from pipeline.settings import Settings
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
 from pipeline.store.workspace import Workspace, open_workspace
 
 

@@ -1,8 +1,13 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import settings
 
-from pipeline import planner
-from pipeline.matrix import tiles
+import pipeline
+from pipeline.kernels import dense as tiles
+from pipeline.linalg import planner
 from pipeline.runtime import jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -22,3 +27,31 @@ def small_blocks(monkeypatch):
 def single_first(monkeypatch):
     """Start with float32 products, as a large job does."""
     monkeypatch.setattr(planner, "SINGLE_FROM_FLOPS", 0)
+
+
+@pytest.fixture(scope="session")
+def ostia():
+    import iris_sample_data
+
+    with xr.open_dataset(Path(iris_sample_data.path) / "ostia_monthly.nc") as dataset:
+        field = dataset.surface_temperature.reset_coords(drop=True).astype(float).load()
+    return field.assign_coords(latitude=field.latitude.astype(float))
+
+
+@pytest.fixture(scope="session")
+def ostia_model(ostia):
+    return pipeline.fit(ostia, n_components=6, weights="coslat")
+
+
+@pytest.fixture(scope="session")
+def ostia_xeofs(ostia):
+    from xeofs.single import EOF
+
+    return EOF(n_modes=6, use_coslat=True, solver="full").fit(ostia, "time")
+
+
+@pytest.fixture(scope="session")
+def ostia_eofs(ostia):
+    from eofs.standard import Eof
+
+    return Eof(ostia.values, weights=np.sqrt(np.cos(np.deg2rad(ostia.latitude.values)))[:, None])

@@ -7,9 +7,9 @@ import xarray as xr
 
 from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import combined, score_covariance
-from pipeline.names import MODE
-from pipeline.result import Result, for_users, suffixed
 from pipeline.settings import Settings
+from pipeline.store.result import Result, for_users, suffixed
+from pipeline.store.schema import MODE
 
 
 def patterns(result: Result) -> xr.DataArray | xr.Dataset:
@@ -56,7 +56,7 @@ def _in_units(result: Result, variable: str, matrix: np.ndarray) -> xr.DataArray
 
 def _measured(result: Result, settings: Settings) -> dict[str, xr.DataArray]:
     """Each feature's covariance with the standardised scores, from the data."""
-    from pipeline.analysis.prepared import Prepared
+    from pipeline.audit.matrix import Prepared
 
     prepared = Prepared(result, unchanged_input(result, settings))
     prepared.require_fitted_samples()

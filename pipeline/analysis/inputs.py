@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pipeline.applying.conforming import conform, open_like
+from pipeline.core.boxes import Array, Grid
+from pipeline.core.location import storage_errors
 from pipeline.errors import InputError, listing
-from pipeline.grid import Array, Grid
-from pipeline.layout import Data, arrange
-from pipeline.location import storage_errors
-from pipeline.result import Result
-from pipeline.selection import are_dates
+from pipeline.labels.conforming import conform, open_like
+from pipeline.labels.layout import Data, arrange
+from pipeline.labels.selection import are_dates
 from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources import open_source
-from pipeline.sources.base import Request, Source
 from pipeline.sources.genotypes import COUNTED
+from pipeline.sources.source import Request, Source
+from pipeline.store.result import Result
 
 _LABELS_AT_ONCE = 200_000
 

@@ -6,10 +6,10 @@ import numpy as np
 import xarray as xr
 
 from pipeline.applying.projection import unmixing_of
+from pipeline.core.boxes import Array
 from pipeline.errors import SettingsError
-from pipeline.grid import Array
-from pipeline.names import MODE
-from pipeline.result import Result
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 
 def is_rotated(result: Result) -> bool:

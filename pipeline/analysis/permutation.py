@@ -13,24 +13,24 @@ import dask.array as da
 import numpy as np
 import xarray as xr
 
-from pipeline.analysis.blocks import computing
 from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import leading_count, require_unrotated, whole_number
-from pipeline.analysis.prepared import Prepared
+from pipeline.audit.blocks import computing
+from pipeline.audit.matrix import Prepared
+from pipeline.core.boxes import Array, Axis, Grid, Index
+from pipeline.core.location import Location
+from pipeline.core.progress import display
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import run
-from pipeline.grid import Array, Axis, Grid, Index
-from pipeline.layout import arrange
-from pipeline.location import Location
-from pipeline.matrix.regression import Design, Rows
-from pipeline.names import MODE
-from pipeline.progress import display
-from pipeline.result import Result
+from pipeline.labels.layout import arrange
+from pipeline.prepare.regression import Design, Rows
 from pipeline.runtime import jobs
 from pipeline.runtime.lazy import by_place
 from pipeline.session import open_session
 from pipeline.settings import RESOURCES, Settings
-from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Source
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 from pipeline.store.spool import Spool
 from pipeline.store.workspace import open_workspace
 

@@ -5,10 +5,10 @@ from numbers import Real
 import numpy as np
 import xarray as xr
 
+from pipeline.core.boxes import Array
 from pipeline.errors import SettingsError, listing
-from pipeline.grid import Array
-from pipeline.names import MODE
-from pipeline.result import Result, for_users
+from pipeline.store.result import Result, for_users
+from pipeline.store.schema import MODE
 
 
 def north(result: Result, effective_samples: float | str | None = None) -> xr.Dataset:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import memory
 from pipeline.applying.projection import Projection, remove_climatology
 from pipeline.applying.projector import Projector
-from pipeline.grid import Array, Axis, Grid, shape_of
-from pipeline.plans import Budget
+from pipeline.core import memory
+from pipeline.core.boxes import Array, Axis, Grid, shape_of
+from pipeline.core.memory import Budget
 from pipeline.runtime.jobs import Part, Scan, block_bytes
 from pipeline.runtime.lazy import as_dask, by_place
 

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline.applying.conforming import conform
 from pipeline.applying.projector import Projector, VariableModel
+from pipeline.core.boxes import Array, whole
 from pipeline.errors import SettingsError
-from pipeline.grid import Array, whole
-from pipeline.layout import Data
-from pipeline.matrix import filling
-from pipeline.matrix.regression import Design, design_for
-from pipeline.names import MODE
-from pipeline.result import Result, check_names
+from pipeline.labels.conforming import conform
+from pipeline.labels.layout import Data
+from pipeline.prepare import filling
+from pipeline.prepare.regression import Design, design_for
 from pipeline.runtime.jobs import Scan
 from pipeline.settings import Mathematics, Settings
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
+from pipeline.store.result import Result, check_names
+from pipeline.store.schema import MODE
 
 _TILE_WORK = 60_000_000
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.buffers import buffer
+from pipeline.core.boxes import Array, Box, Grid, Positions, even_slices, shape_of, whole
+from pipeline.core.buffers import buffer
 from pipeline.errors import InputError
-from pipeline.grid import Array, Box, Grid, Positions, even_slices, shape_of, whole
-from pipeline.layout import Data, flat_positions
-from pipeline.matrix import sparse
-from pipeline.matrix.base import bad_value
-from pipeline.matrix.filling import overlap_in_gaps
-from pipeline.matrix.regression import Design, Rows
-from pipeline.matrix.tiles import BadValueError, Gaps, find_gaps, subtract, tile_length
-from pipeline.names import STATE
-from pipeline.result import Result
-from pipeline.sources.base import Field
+from pipeline.kernels import sparse
+from pipeline.kernels.dense import BadValueError, Gaps, find_gaps, subtract, tile_length
+from pipeline.labels.layout import Data, flat_positions
+from pipeline.linalg.operator import bad_value
+from pipeline.prepare.filling import overlap_in_gaps
+from pipeline.prepare.regression import Design, Rows
+from pipeline.sources.source import Field
+from pipeline.store.result import Result
+from pipeline.store.schema import STATE
 
 SLICE_BYTES = 8_000_000
 

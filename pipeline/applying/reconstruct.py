@@ -9,23 +9,24 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import memory, records
 from pipeline.applying.projector import VariableModel, reconstructed
+from pipeline.core import memory, records
+from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.errors import InputError, SettingsError, listing
-from pipeline.grid import Array, Axis, Grid, Index, compact, shape_of
-from pipeline.layout import Data, Layout
-from pipeline.matrix.regression import Design, design_for
-from pipeline.names import MODE
-from pipeline.outputs import StoreOutput, label_phase, write_fields
-from pipeline.result import Result, for_users
+from pipeline.labels.layout import Data, Layout
+from pipeline.prepare.regression import Design, design_for
+from pipeline.runtime.copying import copying
+from pipeline.runtime.datasets import StoreOutput, label_phase, write_fields
 from pipeline.runtime.jobs import Part, Scan
 from pipeline.runtime.lazy import as_dask, by_place
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.session import open_session
 from pipeline.settings import Settings
 from pipeline.sources.arrays import DaskReader, NumpyReader, field_of, from_object
-from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.sources.zarr_store import open_location
+from pipeline.store.result import Result, for_users
+from pipeline.store.schema import MODE
 
 _CHUNK_BYTES = 16_000_000
 _FEWEST_SAMPLES = 64  # in a chunk, so that the components are not read again for every few samples
@@ -95,7 +96,7 @@ def reconstruct(result: Result, scores: Any, modes: int | Sequence[int] | None, 
     with open_session(Source("the result", {}, {}, files=files), settings, work, repeatable=scores is None) as session:
         if not session.workspace.is_published:
             runtime = session.runtime
-            writing = memory.copying(Scan(tuple(Part(field, field.chunks) for field in fields)))
+            writing = copying(Scan(tuple(Part(field, field.chunks) for field in fields)))
             phases = [label_phase(labels, False), writing]
             runtime.threads = memory.threads_or_refuse(phases, runtime.budget, "Reconstructing")
             output = session.start("", 0, sum(field.nbytes for field in fields))

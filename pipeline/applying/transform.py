@@ -8,25 +8,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xarray as xr
 
-from pipeline import memory
-from pipeline.applying.conforming import open_like
 from pipeline.applying.lazy_scores import lazy_scores
 from pipeline.applying.projection import Projection, prepare, remove_climatology
 from pipeline.applying.projector import Projector
+from pipeline.core import memory
+from pipeline.core.boxes import Array, Axis, Grid, whole
+from pipeline.core.memory import Phase
 from pipeline.exports.sheets import Sheet
 from pipeline.exports.table_output import TableOutput
 from pipeline.exports.writing import disk_bytes, is_table, writing_phase
-from pipeline.grid import Array, Axis, Grid, whole
-from pipeline.matrix.panels import Panels, restage
-from pipeline.memory import Phase
-from pipeline.outputs import MemoryOutput, Output, StoreOutput, label_phase
-from pipeline.result import Result, for_users
+from pipeline.labels.conforming import open_like
+from pipeline.linalg.panels import Panels, restage
+from pipeline.runtime.datasets import MemoryOutput, Output, StoreOutput, label_phase
 from pipeline.runtime.jobs import Block, Job
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.session import Session, open_session, scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources.arrays import field_of
 from pipeline.sources.zarr_store import open_location
+from pipeline.store.result import Result, for_users
 from pipeline.store.sinks import Piece, Sink
 
 

@@ -10,7 +10,7 @@ from pipeline import settings
 from pipeline.cli import tables
 from pipeline.cli.console import reporting, say
 from pipeline.cli.options import FIT, given, settings_options
-from pipeline.config import parse_yaml
+from pipeline.core.config import parse_yaml
 
 if TYPE_CHECKING:
     from pipeline.model import Model

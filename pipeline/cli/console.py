@@ -12,9 +12,9 @@ from typing import Any
 
 import click
 
-from pipeline import progress
+from pipeline.core import progress
+from pipeline.core.location import redact, storage_errors
 from pipeline.errors import PipelineError, PipelineWarning
-from pipeline.location import redact, storage_errors
 
 _LINE_SECONDS = 30
 

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from pipeline.config import parse_yaml
+from pipeline.core.config import parse_yaml
 from pipeline.settings import Mathematics, Resources, Settings
 
 FIT = (*Mathematics.model_fields, *Resources.model_fields)

@@ -7,7 +7,7 @@ import click
 from pipeline.cli.commands import load, main
 from pipeline.cli.console import say
 from pipeline.cli.options import given, settings_options
-from pipeline.location import Location
+from pipeline.core.location import Location
 
 
 @main.command()

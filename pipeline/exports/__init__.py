@@ -2,15 +2,15 @@
 
 import json
 
-from pipeline import memory
+from pipeline.core import memory
 from pipeline.errors import InputError, SettingsError
 from pipeline.exports.sheets import Sheet
 from pipeline.exports.writing import SUFFIXES, disk_bytes, is_table, write_table, writing_phase
-from pipeline.names import MODE
-from pipeline.result import Result
 from pipeline.session import open_session
 from pipeline.settings import Settings
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 __all__ = ["export_loadings", "export_scores"]
 

@@ -11,8 +11,8 @@ import pyarrow.csv
 import pyarrow.parquet
 import xarray as xr
 
+from pipeline.core.boxes import Array, Grid
 from pipeline.exports.sheets import Sheet
-from pipeline.grid import Array, Grid
 
 _DATES_AT_ONCE = 1_000_000
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"

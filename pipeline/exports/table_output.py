@@ -7,11 +7,11 @@ from typing import Any
 import xarray as xr
 from numpy.typing import DTypeLike
 
+from pipeline.core.boxes import Grid
 from pipeline.exports.sheets import Sheet
 from pipeline.exports.writing import write_table
-from pipeline.grid import Grid
-from pipeline.outputs import StoreOutput
-from pipeline.runtime.base import Runtime
+from pipeline.runtime.datasets import StoreOutput
+from pipeline.runtime.scheduling import Runtime
 from pipeline.sources.arrays import field_of
 from pipeline.store.sinks import Piece, Sink
 from pipeline.store.spool import Spool

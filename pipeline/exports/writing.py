@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from pipeline.core.location import Location
+from pipeline.core.memory import Phase
 from pipeline.errors import require
 from pipeline.exports.sheets import Sheet
-from pipeline.location import Location
-from pipeline.memory import Phase
-from pipeline.runtime.base import Runtime
 from pipeline.runtime.jobs import Block, Job, Part, Scan
+from pipeline.runtime.scheduling import Runtime
 from pipeline.sources.arrays import NumpyReader
 from pipeline.store.publish import PARTS_MARKER
 from pipeline.store.spool import ScratchLostError

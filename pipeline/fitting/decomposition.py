@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline import memory
-from pipeline.grid import Array
-from pipeline.matrix.base import Matrix, OutOfRangeError
-from pipeline.planner import Route
-from pipeline.progress import log
+from pipeline.core import memory
+from pipeline.core.boxes import Array
+from pipeline.core.progress import log
+from pipeline.linalg.operator import Matrix, OutOfRangeError
+from pipeline.linalg.planner import Route
 from pipeline.solvers import SOLVERS
 from pipeline.solvers.base import Spectrum, Target, relative
 

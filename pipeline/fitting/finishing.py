@@ -7,19 +7,19 @@ import numpy as np
 import scipy.linalg
 import xarray as xr
 
+from pipeline.core.boxes import Array, Axis, Grid, whole
 from pipeline.fitting.signs import Leaders, name_order
-from pipeline.grid import Array, Axis, Grid, whole
-from pipeline.layout import Layout
-from pipeline.matrix.tall import TallMatrix
-from pipeline.matrix.wide import WideMatrix
-from pipeline.names import GROUP, MODE, STATE, STATISTICS
-from pipeline.outputs import Output, local_runtime, table_field, table_grid
-from pipeline.planner import Problem
-from pipeline.result import suffixed
-from pipeline.runtime.base import Runtime
+from pipeline.labels.layout import Layout
+from pipeline.linalg.planner import Problem
+from pipeline.linalg.tall import TallMatrix
+from pipeline.linalg.wide import WideMatrix
+from pipeline.runtime.datasets import Output, local_runtime, table_field, table_grid
 from pipeline.runtime.jobs import Block, Job, Part, Scan
+from pipeline.runtime.scheduling import Runtime
 from pipeline.sources.arrays import NumpyReader
-from pipeline.sources.base import Field
+from pipeline.sources.source import Field
+from pipeline.store.result import suffixed
+from pipeline.store.schema import GROUP, MODE, STATE, STATISTICS
 from pipeline.store.sinks import Piece, Sink
 
 _ROW = "table row"  # a table has each feature's loadings, then its statistics

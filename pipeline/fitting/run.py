@@ -8,30 +8,32 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline import memory, planner, records
-from pipeline.applying.conforming import conform, open_like
+from pipeline.core import memory, records
+from pipeline.core.location import storage_errors
+from pipeline.core.memory import Budget
+from pipeline.core.progress import log
 from pipeline.errors import InputError, SettingsError, listing
 from pipeline.fitting import summary, updates
 from pipeline.fitting.decomposition import Outcome, decompose
 from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
-from pipeline.layout import Data, arrange
-from pipeline.location import storage_errors
-from pipeline.matrix.base import Matrix, Recipe
-from pipeline.matrix.panels import restage
-from pipeline.matrix.tall import TallMatrix
-from pipeline.matrix.wide import WideMatrix
-from pipeline.names import MODE, STATE
-from pipeline.outputs import MemoryOutput, Output, StoreOutput, label_phase
-from pipeline.planner import Problem, Route
-from pipeline.plans import Budget, Plan
-from pipeline.progress import log
-from pipeline.result import Result, check_names, labels_of, open_result
+from pipeline.labels.conforming import conform, open_like
+from pipeline.labels.layout import Data, arrange
+from pipeline.linalg import planner
+from pipeline.linalg.operator import Matrix, Recipe
+from pipeline.linalg.panels import restage
+from pipeline.linalg.planner import Problem, Route
+from pipeline.linalg.tall import TallMatrix
+from pipeline.linalg.wide import WideMatrix
+from pipeline.plans import Plan
 from pipeline.runtime import budget_for, machine
+from pipeline.runtime.datasets import MemoryOutput, Output, StoreOutput, label_phase
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
 from pipeline.solvers.base import Target
 from pipeline.sources import open_source
-from pipeline.sources.base import Request, Source
+from pipeline.sources.source import Request, Source
+from pipeline.store.result import Result, check_names, labels_of, open_result
+from pipeline.store.schema import MODE, STATE
 from pipeline.store.workspace import Workspace
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.grid import Array, Box
-from pipeline.records import record
+from pipeline.core.boxes import Array, Box
+from pipeline.core.records import record
 
 _NEARLY = 0.99
 

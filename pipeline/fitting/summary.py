@@ -10,16 +10,16 @@ import numpy as np
 import xarray as xr
 
 import pipeline
+from pipeline.core.boxes import Array
 from pipeline.errors import AccuracyWarning, PipelineWarning
 from pipeline.fitting.decomposition import Outcome
 from pipeline.fitting.finishing import Modes
-from pipeline.grid import Array
-from pipeline.matrix import filling, regression
-from pipeline.matrix.base import Matrix
-from pipeline.names import MODE
-from pipeline.planner import check_modes
-from pipeline.result import FORMAT_VERSION
+from pipeline.linalg.operator import Matrix
+from pipeline.linalg.planner import check_modes
+from pipeline.prepare import filling, regression
 from pipeline.store.group import as_json
+from pipeline.store.result import FORMAT_VERSION
+from pipeline.store.schema import MODE
 
 
 def modes_of(outcome: Outcome, matrix: Matrix[Any]) -> Modes:

@@ -11,21 +11,21 @@ import pandas as pd
 import xarray as xr
 import xxhash
 
+from pipeline.core.boxes import Array, even_slices
+from pipeline.core.location import Location
+from pipeline.core.moments import Census, Mean
 from pipeline.errors import InputError, PipelineWarning
-from pipeline.grid import Array, even_slices
-from pipeline.layout import Data
-from pipeline.location import Location
-from pipeline.matrix.kernels import ScatterSum
-from pipeline.matrix.tall import TallMatrix
+from pipeline.kernels.totals import ScatterSum
+from pipeline.labels.layout import Data
+from pipeline.labels.selection import are_dates, label_text
+from pipeline.linalg.tall import TallMatrix
 from pipeline.matrix.tall_passes import TallSum
-from pipeline.moments import Census, Mean
-from pipeline.names import MODE, STATE
-from pipeline.outputs import Output
-from pipeline.result import Result
-from pipeline.selection import are_dates, label_text
+from pipeline.runtime.datasets import Output
 from pipeline.session import Session
 from pipeline.settings import Settings
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE, STATE
 
 _COLUMN = "matrix_column"
 _HEAD_BYTES = 1_000_000

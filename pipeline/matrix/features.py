@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.core.boxes import Array
 from pipeline.errors import SettingsError
-from pipeline.grid import Array
-from pipeline.matrix.regression import Coefficients
+from pipeline.prepare.regression import Coefficients
 
 _EPSILON = np.finfo(float).eps
 

@@ -6,17 +6,17 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from pipeline.buffers import buffer
-from pipeline.grid import Array, Box, even_slices, shape_of
-from pipeline.layout import flat_positions
-from pipeline.matrix import sparse
-from pipeline.matrix.filling import LowRank
-from pipeline.matrix.kernels import Kernel, Total
-from pipeline.matrix.panels import Panels
-from pipeline.matrix.regression import Coefficients, Design, Rows, Sums
-from pipeline.matrix.tiles import BadValueError, Gaps, centre, find_gaps, subtract
-from pipeline.moments import Census, Mean
-from pipeline.records import record
+from pipeline.core.boxes import Array, Box, even_slices, shape_of
+from pipeline.core.buffers import buffer
+from pipeline.core.moments import Census, Mean
+from pipeline.core.records import record
+from pipeline.kernels import sparse
+from pipeline.kernels.dense import BadValueError, Gaps, centre, find_gaps, subtract
+from pipeline.kernels.totals import Kernel, Total
+from pipeline.labels.layout import flat_positions
+from pipeline.linalg.panels import Panels
+from pipeline.prepare.filling import LowRank
+from pipeline.prepare.regression import Coefficients, Design, Rows, Sums
 from pipeline.runtime.jobs import Block, Job, Scan
 from pipeline.store.sinks import Piece, Sink
 

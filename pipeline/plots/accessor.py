@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.errors import SettingsError, require, suggestion
-from pipeline.names import MODE
 from pipeline.plots.cells import Cells
-from pipeline.result import Result
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

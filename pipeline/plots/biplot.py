@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from pipeline.grid import Array
+from pipeline.core.boxes import Array
 from pipeline.plots.cells import Cells, Ranking, bin_of
 from pipeline.plots.rulers import geography, latitude_text, longitude_text
 from pipeline.plots.style import RED, literal

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.core.boxes import Array, Box, Grid
+from pipeline.core.location import storage_errors
 from pipeline.errors import SettingsError
-from pipeline.grid import Array, Box, Grid
-from pipeline.layout import flat_positions, spread
-from pipeline.location import storage_errors
-from pipeline.names import MODE
-from pipeline.result import Result
-from pipeline.selection import are_dates
-from pipeline.sources.base import Field
+from pipeline.labels.layout import flat_positions, spread
+from pipeline.labels.selection import are_dates
+from pipeline.sources.source import Field
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 BLOCK_CELLS = 250_000  # samples or features
 _BLOCK_VALUES = 4_000_000

@@ -13,14 +13,14 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgb
 from matplotlib.lines import Line2D
 
+from pipeline.core.boxes import Array, Box, Grid
+from pipeline.core.location import storage_errors
 from pipeline.errors import SettingsError, listing
-from pipeline.grid import Array, Box, Grid
-from pipeline.location import storage_errors
+from pipeline.labels.selection import labels_for
 from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity, texts
 from pipeline.plots.rulers import Ruler
 from pipeline.plots.style import GAP, SEQUENTIAL, colour_bar, literal
-from pipeline.selection import labels_for
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
 
 MOST_CATEGORIES = 40
 MOST_CODES = 12  # whole numbers with more values than this are a quantity

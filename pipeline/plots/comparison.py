@@ -7,25 +7,25 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pipeline.applying.conforming import conform, open_like
 from pipeline.applying.lazy_scores import lazy_scores
 from pipeline.applying.projection import Projection, prepare
 from pipeline.applying.reconstruct import reconstruct
+from pipeline.core.boxes import Array
+from pipeline.core.location import storage_errors
 from pipeline.errors import SettingsError, listing, suggestion
-from pipeline.grid import Array
-from pipeline.location import storage_errors
-from pipeline.names import MODE
+from pipeline.labels.conforming import conform, open_like
+from pipeline.labels.selection import labels_for, positions_of
 from pipeline.plots import features
 from pipeline.plots.cells import MOST_RANKED, Cells, texts
 from pipeline.plots.maps import LONGEST_SIDE, draw_plane
 from pipeline.plots.style import DIVERGING, SEQUENTIAL, colour_bar, literal, with_units
-from pipeline.result import Result
 from pipeline.runtime.threads import ThreadRuntime
-from pipeline.selection import labels_for, positions_of
 from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources.arrays import UNNAMED, field_of
-from pipeline.sources.base import Source
+from pipeline.sources.source import Source
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 
 class Pair(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from pipeline.grid import Array, whole
+from pipeline.core.boxes import Array, whole
 from pipeline.plots.cells import Cells, bin_of
 from pipeline.plots.rulers import Ruler, eastward, western_edge
 

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib.axes import Axes
 
+from pipeline.core.boxes import Array, Grid
 from pipeline.errors import SettingsError, suggestion
-from pipeline.grid import Array, Grid
+from pipeline.labels.selection import positions_of
 from pipeline.plots.cells import BLOCK_CELLS, MOST_RANKED, Cells, texts
 from pipeline.plots.curves import trace
 from pipeline.plots.maps import draw_plane, plane_of
 from pipeline.plots.rulers import Ruler, geography
 from pipeline.plots.style import BLUE, DIVERGING, RED, colour_bar, literal, zero_line
-from pipeline.selection import positions_of
 
 Form = Literal["plane", "curve", "genome", "bars"]
 _MOST_CHROMOSOMES = 60

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 
-from pipeline.grid import Array, Box, whole
+from pipeline.core.boxes import Array, Box, whole
 from pipeline.plots.cells import BLOCK_CELLS, Cells, bin_of, texts
 from pipeline.plots.rulers import Ruler, eastward, geography, numbers, western_edge
 from pipeline.plots.style import GAP, literal

@@ -4,8 +4,8 @@ from html import escape
 from itertools import accumulate
 
 from pipeline.errors import listing
-from pipeline.names import MODE
-from pipeline.result import Result
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 _MOST_ROWS = 20
 

@@ -10,11 +10,11 @@ import xarray as xr
 from matplotlib import dates, ticker
 from matplotlib.axis import Axis
 
+from pipeline.core.boxes import Array, Box, Grid
 from pipeline.errors import SettingsError, suggestion
-from pipeline.grid import Array, Box, Grid
+from pipeline.labels.selection import are_dates, is_longitude
 from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity
 from pipeline.plots.style import literal, with_units
-from pipeline.selection import are_dates, is_longitude
 
 _LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat"}
 _LONGITUDE_NAMES = {"lons", "nav_lon", "xlong"}  # beside those that `select` knows

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, LogNorm, to_rgb
 
-from pipeline.grid import Array, whole
+from pipeline.core.boxes import Array, whole
 from pipeline.plots.cells import Cells, bin_of, is_quantity, texts
 from pipeline.plots.colouring import Categories, Colouring, Scale
 from pipeline.plots.style import BLUE, GREY, colour_bar, literal, zero_line

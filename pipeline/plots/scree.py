@@ -5,9 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pipeline.analysis.significance import north
-from pipeline.grid import Array
+from pipeline.core.boxes import Array
 from pipeline.plots.style import BLUE, RED
-from pipeline.result import Result
+from pipeline.store.result import Result
 
 
 def sampling_errors(result: Result, effective_samples: float | str | None) -> Array:

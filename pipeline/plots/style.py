@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
 
-from pipeline.result import Result
+from pipeline.store.result import Result
 
 BLUE, RED, GREY, GAP = "#3b6fb0", "#c0392b", "#777777", "#c9c9c9"
 DIVERGING, SEQUENTIAL = "RdBu_r", "viridis"

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline import progress
-from pipeline.applying.conforming import open_like
+from pipeline.core import progress
 from pipeline.errors import PipelineError
-from pipeline.names import MODE
+from pipeline.labels.conforming import open_like
+from pipeline.labels.selection import label_text
 from pipeline.plots import Plots, notebook
 from pipeline.plots.colouring import natural_color
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
 from pipeline.report import tables
 from pipeline.report.figures import Picture, picture, report_style
-from pipeline.result import Result
-from pipeline.selection import label_text
 from pipeline.settings import Settings
+from pipeline.store.result import Result
+from pipeline.store.schema import MODE
 
 _HALF, _WIDE = (6.2, 4.4), (11, 3.8)
 _MOST_VARIABLES = 4  # pictured for each mode

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.core.location import Location, storage_errors
+from pipeline.core.progress import log
 from pipeline.errors import InputError, SettingsError, suggestion
-from pipeline.location import Location, storage_errors
 from pipeline.plots.cells import Cells, is_quantity, texts
 from pipeline.plots.colouring import MOST_CODES
-from pipeline.progress import log
-from pipeline.result import Result
+from pipeline.store.result import Result
 
 
 def with_label(result: Result, file: Location, column: str) -> Result:

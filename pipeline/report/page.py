@@ -2,9 +2,9 @@
 
 from importlib.resources import files
 
+from pipeline.core.location import Location, storage_errors
 from pipeline.errors import SettingsError, StorageError, require
-from pipeline.location import Location, storage_errors
-from pipeline.result import Result
+from pipeline.store.result import Result
 
 
 def write_report(

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.analysis.significance import north
+from pipeline.core.location import redact
 from pipeline.errors import listing
-from pipeline.location import redact
 from pipeline.plots.cells import Cells
 from pipeline.plots.style import share_text
-from pipeline.result import Result
+from pipeline.store.result import Result
 
 _LISTED = 8
 _LONGEST_SETTING = 500

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from pipeline.plans import Budget
+from pipeline.core.memory import Budget
 from pipeline.runtime import machine
-from pipeline.runtime.base import Runtime
+from pipeline.runtime.scheduling import Runtime
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Resources
 

@@ -19,16 +19,16 @@ from dask.utils import parse_timedelta
 from distributed.comm.core import CommClosedError
 
 import pipeline
+from pipeline.core.location import Location, storage_errors
+from pipeline.core.memory import Budget, format_bytes
+from pipeline.core.progress import display, log
 from pipeline.errors import PipelineError, ResourceError
-from pipeline.location import Location, storage_errors
-from pipeline.plans import Budget, format_bytes
-from pipeline.progress import display, log
 from pipeline.runtime import on_worker
-from pipeline.runtime.base import Runtime
 from pipeline.runtime.connecting import ask_workers, budget_of, check_package, workers_of
 from pipeline.runtime.jobs import Job
 from pipeline.runtime.local_workers import LocalWorkers
 from pipeline.runtime.on_worker import Needs, WorkerGate
+from pipeline.runtime.scheduling import Runtime
 from pipeline.runtime.segments import Graph, Work, merge_partials, segment_tasks
 from pipeline.store.checkpoints import Checkpoints
 

@@ -17,10 +17,10 @@ from dask.utils import parse_timedelta
 from distributed.comm.core import CommClosedError
 
 import pipeline
+from pipeline.core.location import redact
+from pipeline.core.memory import Budget, format_bytes
+from pipeline.core.progress import log
 from pipeline.errors import ResourceError, SettingsError
-from pipeline.location import redact
-from pipeline.plans import Budget, format_bytes
-from pipeline.progress import log
 from pipeline.runtime import machine
 
 CONNECT_SECONDS = 10.0  # in place of Dask's default, unless its configuration sets another

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from pipeline.runtime.base import Runtime
+from pipeline.core import memory
 from pipeline.runtime.jobs import Block, Job, Part, Scan
-from pipeline.sources.base import Field
+from pipeline.runtime.scheduling import Runtime
+from pipeline.sources.source import Field
 from pipeline.store.sinks import Sink
 
 
@@ -20,6 +21,12 @@ class _Copy(Job[None]):
 
     def merge(self, first: None, second: None) -> None:
         return None
+
+
+def copying(scan: Scan, client: int = 0) -> memory.Phase:
+    """Reading blocks and writing them out, with an encoder's copies."""
+    dense = max(grid.cells * max(field.dtype.itemsize, 4) for field, grid in scan.parts)
+    return memory.Phase(task=scan.read_bytes + 3 * dense, shared=scan.resident_bytes, client=client)
 
 
 def copy(runtime: Runtime, copies: Sequence[tuple[Field, Sink]], title: str, name: str) -> None:

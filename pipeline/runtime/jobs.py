@@ -9,8 +9,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.grid import Box, Grid, even_slices
-from pipeline.sources.base import Field
+from pipeline.core.boxes import Box, Grid, even_slices
+from pipeline.sources.source import Field
 
 Partial = TypeVar("Partial")
 

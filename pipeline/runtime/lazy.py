@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline.grid import Array, Grid
-from pipeline.location import storage_errors
+from pipeline.core.boxes import Array, Grid
+from pipeline.core.location import storage_errors
 from pipeline.sources.arrays import DaskReader
-from pipeline.sources.base import Field
+from pipeline.sources.source import Field
 
 
 class _Guarded:

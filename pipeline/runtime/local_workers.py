@@ -15,8 +15,8 @@ from contextlib import contextmanager
 import dask
 import distributed
 
+from pipeline.core.progress import log
 from pipeline.errors import ResourceError
-from pipeline.progress import log
 
 _LOOPBACK = "127.0.0.1"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

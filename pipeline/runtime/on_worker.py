@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import distributed
 
 import pipeline
-from pipeline import records
+from pipeline.core import records
+from pipeline.core.location import Location, storage_errors
 from pipeline.errors import PipelineError, ResourceError
-from pipeline.location import Location, storage_errors
 from pipeline.runtime import machine
 
 _SHARE_IT = "Use a shared file system that has the same path everywhere, or an object store."

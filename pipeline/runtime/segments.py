@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from pipeline.buffers import buffer, hold_buffers, holding_buffers
-from pipeline.grid import shape_of
-from pipeline.location import storage_errors
+from pipeline.core.boxes import shape_of
+from pipeline.core.buffers import buffer, hold_buffers, holding_buffers
+from pipeline.core.location import storage_errors
 from pipeline.runtime.jobs import Block, Job, Part
 from pipeline.runtime.machine import touch_blas_workspace
 from pipeline.sources.arrays import DaskReader, NumpyReader

@@ -8,12 +8,12 @@ from typing import Any
 import dask.threaded
 from dask.task_spec import DataNode, Task, TaskRef
 
-from pipeline.buffers import hold_buffers, release_free_memory
-from pipeline.plans import Budget
-from pipeline.progress import display
+from pipeline.core.buffers import hold_buffers, release_free_memory
+from pipeline.core.memory import Budget
+from pipeline.core.progress import display
 from pipeline.runtime import machine
-from pipeline.runtime.base import Runtime
 from pipeline.runtime.jobs import Job
+from pipeline.runtime.scheduling import Runtime
 from pipeline.runtime.segments import Cancelled, Work, merge_partials, segment_tasks
 from pipeline.store.checkpoints import Checkpoints
 

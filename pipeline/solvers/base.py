@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from pipeline.grid import Array
-from pipeline.matrix.base import Matrix
-from pipeline.records import record
+from pipeline.core.boxes import Array
+from pipeline.core.records import record
+from pipeline.linalg.operator import Matrix
 
 DEFAULT_MODES = 10
 UNIT_ROUNDOFF = np.finfo(float).eps / 2

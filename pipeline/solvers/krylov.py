@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
+from pipeline.core.boxes import Array
+from pipeline.core.records import record
 from pipeline.errors import ResourceError
-from pipeline.grid import Array
-from pipeline.matrix.base import Matrix
-from pipeline.records import record
+from pipeline.linalg.operator import Matrix
 from pipeline.solvers.base import (
     DEFAULT_MODES,
     PRODUCT_RATE,

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh_tridiagonal, lapack
 
-from pipeline.grid import Array
-from pipeline.matrix.base import Matrix
+from pipeline.core.boxes import Array
+from pipeline.linalg.operator import Matrix
 from pipeline.solvers.base import (
     EIGEN_RATE,
     PRODUCT_RATE,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from pipeline.matrix.base import Matrix
+from pipeline.linalg.operator import Matrix
 from pipeline.solvers.base import (
     EIGEN_RATE,
     QR_RATE,

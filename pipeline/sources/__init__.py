@@ -10,10 +10,10 @@ from typing import Any
 
 import zarr
 
+from pipeline.core.location import Location
 from pipeline.errors import InputError, SettingsError, listing
-from pipeline.location import Location
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
-from pipeline.sources.base import Request, Source
+from pipeline.sources.source import Request, Source
 
 # Module -> the endings of its file names.
 _FORMATS = {

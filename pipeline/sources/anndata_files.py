@@ -15,13 +15,13 @@ import pandas as pd
 import xarray as xr
 import zarr
 
+from pipeline.core.boxes import Array, Grid, Index, outer_index
+from pipeline.core.location import Location
 from pipeline.errors import InputError, SettingsError, listing, require, suggestion
-from pipeline.grid import Array, Grid, Index, outer_index
-from pipeline.location import Location
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.annotations import label_names, lazy_labels
-from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
 from pipeline.sources.packing import Packing
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 from pipeline.sources.zarr_chunks import ZarrReader
 
 _DIMS = {"obs": "sample", "var": "feature"}

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, outer_index
 from pipeline.errors import InputError
-from pipeline.grid import Array, Axis, Grid, Index, Positions, outer_index
-from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Source
 
 UNNAMED = "data"
 _SHORTEST_RUN = 1024  # cells; a file without chunks is slow to read in shorter runs

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatch
 
+from pipeline.core.location import Location
 from pipeline.errors import InputError, suggestion
-from pipeline.location import Location
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 # Hidden files, Spark's _SUCCESS and _temporary, and notes for people.

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.core.boxes import Array, Index
 from pipeline.errors import InputError, listing
-from pipeline.grid import Array, Index
-from pipeline.sources.base import Field, Reader, Request, Source
 from pipeline.sources.joining import concatenate
+from pipeline.sources.source import Field, Reader, Request, Source
 
 NAME, SAMPLE, VARIANT = "genotype", "sample", "variant"
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"

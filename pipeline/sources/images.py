@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
+from pipeline.core.boxes import Array, Grid, Index, outer_index
+from pipeline.core.location import Location
 from pipeline.errors import InputError, require
-from pipeline.grid import Array, Grid, Index, outer_index
-from pipeline.location import Location
-from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 NAME, SAMPLE, CHANNEL = "image", "sample", "channel"
 _DECODERS = ("PNG", "JPEG", "TIFF", "PPM", "BMP", "GIF", "WEBP")

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.errors import InputError, PipelineWarning, listing
-from pipeline.grid import Array, Axis, Grid, Index, compact, shape_of
-from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 _WORTH_OPENING = 2_000_000  # bytes; smaller reads of a file would be spent on opening it
 _FEW_FILES = 8

@@ -20,13 +20,13 @@ import xarray as xr
 from xarray.backends.netCDF4_ import NETCDF4_PYTHON_LOCK
 from xarray.core import indexing
 
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact, outer_index, shape_of
+from pipeline.core.location import Location
 from pipeline.errors import InputError, listing
-from pipeline.grid import Array, Axis, Grid, Index, Positions, compact, outer_index, shape_of
-from pipeline.location import Location
 from pipeline.sources import finding, netcdf3
-from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
 from pipeline.sources.joining import UNDECODED_UNITS, join_samples
 from pipeline.sources.packing import ATTRIBUTES, TIMEDELTAS, Packing
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 _SHORTEST_RUN = 1024  # cells; a variable without chunks is slow to read in shorter runs
 _CALL_BYTES = 2_000_000  # asked of the library at once, unless a chunk is larger

@@ -4,8 +4,8 @@ import math
 import os
 from typing import BinaryIO
 
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.location import Location
 
 _ITEM_BYTES = dict(enumerate((1, 1, 2, 4, 4, 8, 1, 2, 4, 8, 8), start=1))  # by the number of the type
 

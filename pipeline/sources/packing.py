@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline.grid import Array, even_slices
+from pipeline.core.boxes import Array, even_slices
 
 _FILLS = ("_FillValue", "missing_value")
 ATTRIBUTES = (*_FILLS, "scale_factor", "add_offset", "_Unsigned")

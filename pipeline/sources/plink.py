@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.core.boxes import Array, Grid, Index
+from pipeline.core.location import Location
 from pipeline.errors import InputError, require
-from pipeline.grid import Array, Grid, Index
-from pipeline.location import Location
 from pipeline.sources import finding, genotypes
-from pipeline.sources.base import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 _MAGIC = b"\x6c\x1b\x01"  # the last byte says that each variant's calls lie together
 _SAMPLES_A_READ = 4096  # a variant's calls are read in one piece, so fewer would mostly skip

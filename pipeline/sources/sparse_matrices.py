@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, length
 from pipeline.errors import InputError
-from pipeline.grid import Array, Axis, Grid, Index, Positions, length
 from pipeline.sources.arrays import UNNAMED, bare_dims
-from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Source
 
 _RUN_CELLS = 2_000_000  # stored cells read at once where only some of them are wanted
 _BLOCK_CELLS = 4_000_000  # about those of the largest block

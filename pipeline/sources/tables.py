@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.core.location import Location
 from pipeline.errors import InputError, require
-from pipeline.location import Location
-from pipeline.sources.base import Request, Source
+from pipeline.sources.source import Request, Source
 
 _PARQUET = (".parquet", ".pq")
 

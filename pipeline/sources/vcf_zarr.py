@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import zarr
 
+from pipeline.core.boxes import Array, Grid, Index, compose, outer_index, shape_of
 from pipeline.errors import InputError
-from pipeline.grid import Array, Grid, Index, compose, outer_index, shape_of
 from pipeline.sources import genotypes
-from pipeline.sources.base import Field, Reader, Source
 from pipeline.sources.packing import Packing
+from pipeline.sources.source import Field, Reader, Source
 from pipeline.sources.zarr_chunks import ZarrReader
 
 CALLS = "call_genotype"

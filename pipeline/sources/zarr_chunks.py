@@ -22,11 +22,11 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore
 
-from pipeline.buffers import buffer
+from pipeline.core.boxes import Array, Grid, Index, outer_index, shape_of
+from pipeline.core.buffers import buffer
 from pipeline.errors import InputError
-from pipeline.grid import Array, Grid, Index, outer_index, shape_of
-from pipeline.sources.base import ReadCost, Reader
 from pipeline.sources.packing import Packing
+from pipeline.sources.source import ReadCost, Reader
 
 _FETCH_BYTES = 32_000_000  # of chunks requested at once from an object store
 _MOST_REQUESTS = 32

@@ -16,14 +16,14 @@ import xarray as xr
 import zarr
 from zarr.storage import LocalStore, ZipStore
 
+from pipeline.core.boxes import compact
+from pipeline.core.location import Location
 from pipeline.errors import InputError, SettingsError, listing, suggestion
-from pipeline.grid import compact
-from pipeline.location import Location
 from pipeline.sources import finding, genotypes, vcf_zarr
 from pipeline.sources.arrays import UNNAMED, bare_dims, from_dataset
-from pipeline.sources.base import Field, Request, Source
 from pipeline.sources.joining import join_samples
 from pipeline.sources.packing import ATTRIBUTES, TIMEDELTAS, Packing
+from pipeline.sources.source import Field, Request, Source
 from pipeline.sources.zarr_chunks import ZarrReader
 
 Node = zarr.Array[Any] | zarr.Group

@@ -4,8 +4,8 @@ import io
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pipeline import records
-from pipeline.location import Location
+from pipeline.core import records
+from pipeline.core.location import Location
 
 
 class Saved(NamedTuple):

@@ -13,10 +13,10 @@ from numpy.typing import DTypeLike
 from xarray.coding.times import encode_cf_datetime, encode_cf_timedelta
 from zarr.codecs import ZstdCodec
 
+from pipeline.core.boxes import Array, Grid
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.grid import Array, Grid
-from pipeline.location import Location
-from pipeline.selection import are_dates
+from pipeline.labels.selection import are_dates
 from pipeline.store.sinks import Piece, Sink
 
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace

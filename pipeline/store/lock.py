@@ -14,9 +14,9 @@ from typing import Any
 import filelock
 import psutil
 
+from pipeline.core.location import Location, storage_errors
+from pipeline.core.progress import log
 from pipeline.errors import StorageError
-from pipeline.location import Location, storage_errors
-from pipeline.progress import log
 from pipeline.store.durability import boot
 
 LOCK = "lock"

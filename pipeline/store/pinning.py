@@ -11,10 +11,10 @@ import xxhash
 from zarr.core.buffer import Buffer, default_buffer_prototype
 from zarr.storage import WrapperStore
 
+from pipeline.core.boxes import Array, Index
+from pipeline.core.location import Location
 from pipeline.errors import StorageError
-from pipeline.grid import Array, Index
-from pipeline.location import Location
-from pipeline.sources.base import Field, Reader
+from pipeline.sources.source import Field, Reader
 
 _ROOT = "zarr.json"
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from pipeline.core.location import Location
 from pipeline.errors import SettingsError, StorageError
-from pipeline.location import Location
 from pipeline.store.durability import flush, flush_all
 from pipeline.store.group import WRITER
 

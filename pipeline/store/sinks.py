@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline.grid import Array, Grid
-from pipeline.records import record
+from pipeline.core.boxes import Array, Grid
+from pipeline.core.records import record
 
 
 @record

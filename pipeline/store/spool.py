@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline.buffers import buffer
+from pipeline.core.boxes import Array, Box, Grid, Index, length, shape_of
+from pipeline.core.buffers import buffer
+from pipeline.core.location import Location
 from pipeline.errors import StorageError
-from pipeline.grid import Array, Box, Grid, Index, length, shape_of
-from pipeline.location import Location
-from pipeline.sources.base import Field, ReadCost, Reader
+from pipeline.sources.source import Field, ReadCost, Reader
 from pipeline.store.sinks import Piece, Sink
 
 

@@ -21,11 +21,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline import records
+from pipeline.core import records
+from pipeline.core.location import Location, storage_errors
+from pipeline.core.memory import format_bytes
+from pipeline.core.progress import log
 from pipeline.errors import InputError, SettingsError, StorageError
-from pipeline.location import Location, storage_errors
-from pipeline.plans import format_bytes
-from pipeline.progress import log
 from pipeline.settings import Settings
 from pipeline.store import durability
 from pipeline.store.checkpoints import Checkpoints

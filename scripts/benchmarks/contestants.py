@@ -62,7 +62,7 @@ def decoding(path: Path, out: Path) -> Timed:
     from pipeline.runtime.jobs import LARGEST_BLOCK, Job, Part, Scan
     from pipeline.runtime.threads import ThreadRuntime
     from pipeline.sources import open_source
-    from pipeline.sources.base import Request
+    from pipeline.sources.source import Request
 
     class Read(Job[None]):
         def fold(self, reads: Any) -> None:

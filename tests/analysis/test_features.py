@@ -4,7 +4,7 @@ import xarray as xr
 
 import pipeline
 from pipeline.errors import InputError
-from tests.analysis.cases import seasonal, two_variables
+from tests.cases import seasonal, two_variables
 from tests.reference import low_rank, sea
 
 
@@ -56,7 +56,7 @@ def test_constants_and_modes_beyond_the_rank_have_no_correlation():
 
 
 def test_large_results_stay_lazy(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipeline.result._LOADED_BYTES", 100)
+    monkeypatch.setattr("pipeline.store.result._LOADED_BYTES", 100)
     model = pipeline.fit(sea(), n_components=3, output=tmp_path / "out.zarr")
     assert all(each.chunks for each in (model.patterns(), model.correlations(), model.hotelling_t2()))
     assert_close(model.correlations(), xr.corr(sea(), model.dataset.scores.compute(), "time"))

@@ -4,7 +4,7 @@ import scipy.sparse
 import xarray as xr
 
 import pipeline
-from tests.analysis.cases import CASES, gappy
+from tests.cases import CASES, gappy
 from tests.reference import low_rank, reference, sea, store
 
 

@@ -5,7 +5,7 @@ import scipy.signal
 
 import pipeline
 from pipeline.analysis import permutation
-from tests.analysis.cases import CASES
+from tests.cases import CASES
 from tests.reference import low_rank, sea, with_singular_values
 
 QUICK = {"permutations": 9, "alpha": 0.1}

@@ -10,8 +10,8 @@ import xarray as xr
 import zarr
 
 import pipeline
+from pipeline.core.location import Location
 from pipeline.errors import PipelineError, SettingsError, StorageError
-from pipeline.location import Location
 from pipeline.store import lock
 from tests.integration.stack import KEY, SECRET
 from tests.reference import assert_matches, low_rank, reference

@@ -181,7 +181,7 @@ def _restaged_if_any(routes):
 
 
 # Makes a small matrix that is chunked along its short side go through scratch, as a large one does.
-RESTAGING = {"pipeline.runtime.jobs.LARGEST_BLOCK": 100_000, "pipeline.planner._cheapest": _restaged_if_any}
+RESTAGING = {"pipeline.runtime.jobs.LARGEST_BLOCK": 100_000, "pipeline.linalg.planner._cheapest": _restaged_if_any}
 
 
 def restage(monkeypatch):
@@ -199,7 +199,7 @@ def lack_the_package():
 
 def lack_the_mount(name):
     """As on a machine that does not share the folders with this in their paths."""
-    from pipeline.location import Location
+    from pipeline.core.location import Location
 
     exists = Location.exists
     Location.exists = lambda self: name not in self.url and exists(self)

@@ -17,8 +17,8 @@ import pytest
 import xarray as xr
 
 import pipeline
+from pipeline.core.memory import Budget
 from pipeline.errors import InputError, ResourceError
-from pipeline.plans import Budget
 from pipeline.runtime import budget_for, connecting, machine
 from pipeline.settings import Resources
 from tests.reference import SOLVERS, assert_matches, low_rank, reference, store

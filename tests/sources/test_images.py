@@ -6,7 +6,7 @@ from PIL import Image
 import pipeline
 from pipeline.errors import InputError
 from pipeline.sources import open_source
-from pipeline.sources.base import Request
+from pipeline.sources.source import Request
 from tests.reference import assert_matches, low_rank, reference, shared
 
 

@@ -11,7 +11,7 @@ import xarray as xr
 import pipeline
 from pipeline.errors import InputError, PipelineWarning
 from pipeline.sources import netcdf, open_source
-from pipeline.sources.base import Request
+from pipeline.sources.source import Request
 from tests.reference import assert_matches, reference, sea
 
 PACKED = {"dtype": "int16", "_FillValue": -32767}
@@ -258,4 +258,4 @@ def test_what_is_no_local_netcdf_file(tmp_path):
     with pytest.raises(InputError, match=r"Cannot read .*a\.nc as NetCDF"):
         pipeline.fit(tmp_path / "a.nc")
     with pytest.raises(InputError, match=r"Download memory://a\.nc first"):
-        netcdf.open_source([pipeline.location.Location("memory://a.nc")], Request())
+        netcdf.open_source([pipeline.core.location.Location("memory://a.nc")], Request())

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.core.location import Location
 from pipeline.errors import InputError, PipelineError
-from pipeline.location import Location
 from pipeline.sources import open_source
-from pipeline.sources.base import Request
 from pipeline.sources.finding import files_of
+from pipeline.sources.source import Request
 from tests.reference import sea
 
 

@@ -5,7 +5,7 @@ import zarr
 import pipeline
 from pipeline.errors import InputError
 from pipeline.sources import open_source
-from pipeline.sources.base import Request
+from pipeline.sources.source import Request
 from tests.reference import assert_matches, reference
 from tests.sources.test_plink import BINOMIAL, cohort, sites, standardised, write
 

@@ -16,8 +16,8 @@ from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 import pipeline
 from pipeline.errors import InputError, SettingsError
 from pipeline.sources import open_source
-from pipeline.sources.base import Request
 from pipeline.sources.packing import Packing
+from pipeline.sources.source import Request
 from tests.reference import assert_matches, low_rank, reference, sea, shared, store
 
 COUNTS = np.random.default_rng(0).poisson(0.7, (40, 6)).astype("i2") * (np.arange(40) >= 10).astype("i2")[:, None]

@@ -13,8 +13,8 @@ from click.testing import CliRunner
 
 import pipeline
 from pipeline.cli import main
+from pipeline.core.location import Location, redact
 from pipeline.errors import PipelineError, SettingsError, StorageError
-from pipeline.location import Location, redact
 from tests.reference import assert_matches, reference, sea, store
 
 LOGIN, QUERY = "ann:hunter%2F2@", "?sig=opensesame&v=1"

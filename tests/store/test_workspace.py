@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline import records
+from pipeline.core import records
 from pipeline.errors import InputError, SettingsError, StorageError
 from pipeline.settings import Settings
 from pipeline.store.workspace import finish_publishing

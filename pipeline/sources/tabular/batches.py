@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.core.boxes import Array
 from pipeline.errors import InputError
-from pipeline.grid import Array
 from pipeline.sources.tabular.columns import Column
 
 Place = Callable[[int], str]  # a batch's row -> where the user finds it

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.sources.annotations import label_names
-from pipeline.sources.base import Request
+from pipeline.sources.source import Request
 
 SAMPLE, FEATURE = "sample", "feature"
 # What R, pandas and Dask call the column that holds their row names.

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from pipeline.core.boxes import Array
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.grid import Array
-from pipeline.location import Location
-from pipeline.sources.base import Request, Source
+from pipeline.sources.source import Request, Source
 from pipeline.sources.tabular.batches import Place, casts, fill, not_a_number
 from pipeline.sources.tabular.columns import Roles, assign_roles, check_alike
 from pipeline.sources.tabular.dialect import GAPS, Dialect, not_utf8, opened, ragged_remedy, read_dialect

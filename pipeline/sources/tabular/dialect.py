@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.core.boxes import Array
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.grid import Array
-from pipeline.location import Location
 from pipeline.sources.tabular.columns import Column, distinct
 
 GAPS = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")

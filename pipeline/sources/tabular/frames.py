@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from pipeline.grid import Axis
-from pipeline.sources.base import ReadCost, Request, Source
+from pipeline.core.boxes import Axis
+from pipeline.sources.source import ReadCost, Request, Source
 from pipeline.sources.tabular.batches import describe, label_dtype
 from pipeline.sources.tabular.columns import assign_roles, distinct
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, Rows, batch_rows, labels_of, table_source

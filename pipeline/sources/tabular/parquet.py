@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.location import Location
-from pipeline.sources.base import ReadCost, Request, Source
+from pipeline.sources.source import ReadCost, Request, Source
 from pipeline.sources.tabular.batches import describe, fill, label_dtype
 from pipeline.sources.tabular.columns import Column, Roles, assign_roles, check_alike
 from pipeline.sources.tabular.frames import pandas_index

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from pipeline.core.boxes import Axis
+from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.grid import Axis
-from pipeline.location import Location
 from pipeline.sources.tabular.rows import Rows
 
 BUFFER_BYTES = 65_536  # of each column; without a buffer, its whole chunk would be read at once

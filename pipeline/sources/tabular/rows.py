@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import xarray as xr
 
-from pipeline.grid import Array, Axis, Grid, Index, Positions
-from pipeline.location import Location
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions
+from pipeline.core.location import Location
 from pipeline.sources.annotations import lazy_labels
 from pipeline.sources.arrays import UNNAMED
-from pipeline.sources.base import Field, ReadCost, Reader, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.sources.tabular.batches import as_labels, fill
 from pipeline.sources.tabular.columns import FEATURE, SAMPLE, Roles
 

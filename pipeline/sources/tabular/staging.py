@@ -17,13 +17,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from pipeline.core.boxes import Array, Axis, Index
+from pipeline.core.location import Location, storage_errors
+from pipeline.core.memory import PROCESS_BYTES, format_bytes
+from pipeline.core.progress import display, log
 from pipeline.errors import InputError, ResourceError, StorageError
-from pipeline.grid import Array, Axis, Index
-from pipeline.location import Location, storage_errors
-from pipeline.plans import PROCESS_BYTES, format_bytes
-from pipeline.progress import display, log
 from pipeline.sources.annotations import lazy_labels
-from pipeline.sources.base import ReadCost, Reader, Source
+from pipeline.sources.source import ReadCost, Reader, Source
 from pipeline.sources.tabular.columns import SAMPLE, Roles
 from pipeline.sources.tabular.row_groups import ParquetRows, footer_of
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, labels_of, table_source

@@ -1,0 +1,199 @@
+"""The audit's first half: the mask and every statistic of the features, found again from the input.
+
+Each step starts from the stored outcome of the one before, which has just been checked. So one read serves all.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+from dask.base import compute
+
+from pipeline.audit.checks import Check
+from pipeline.audit.matrix import Prepared
+from pipeline.sources.arrays import field_of
+from pipeline.sources.source import Field
+from pipeline.store.schema import STATE, STATISTICS
+
+EPSILON = float(np.finfo(float).eps)
+_EXACT = 1e-12
+
+
+class Sizes(NamedTuple):
+    """Of the prepared matrix."""
+
+    total_variance: float
+    rounding: float  # of one row, from subtracting means that are stored as float64
+    accuracy: float  # relative, that the fit's sums can be held to
+
+
+def check_preparation(prepared: Prepared) -> tuple[list[Check], Sizes]:
+    result, settings, count = prepared.result, prepared.settings, prepared.n_samples
+    attrs, gaps = result.dataset.attrs, prepared.census[1]
+    accuracy = 1e-5 if attrs["precision"] == "float32" else 1e-10
+    if settings.missing == "iterate" and gaps:  # the fill settles only as far as the eigenvalues need
+        accuracy = max(accuracy, 10 * math.sqrt(settings.tolerance))
+
+    statistics = _Statistics(prepared, max(count, 2))
+    lazy = {
+        "mask": (_misplaced(prepared), 0, "misplaced NaN; features and samples left out are those without values"),
+        "mean": (statistics.mean(), accuracy, "relative to each feature's spread"),
+        "regression": (statistics.regression(), accuracy, "the baseline, climatology and trend, likewise"),
+        "spread": (statistics.std(), accuracy, "each feature's standard deviation, likewise"),
+        "scale": (statistics.scale(), _EXACT, f"the divisors of scale: {settings.scale}, and their use"),
+    }
+    if settings.weights != "<array>":
+        lazy["weights"] = (_weights(prepared), 1e-6, str(settings.weights or "none"))
+    if "mean_parts" in result.state:
+        lazy["moments"] = (_moments(prepared, statistics.size), accuracy, "kept for updates; along random directions")
+    squares = (prepared.matrix**2).sum() / max(count - 1, 1)
+    means = ((statistics.size * prepared.factor) ** 2).sum()
+    measured, squares, means, features = compute(
+        {name: each[0] for name, each in lazy.items()}, squares, means, prepared.live_features.sum()
+    )
+    counted = (count, features) == (attrs["n_samples"], attrs["n_features"])
+    checks = [
+        Check.that(
+            "size",
+            counted and not (gaps and settings.missing == "error"),
+            f"the input has {count:,} samples × {features:,} features, and {gaps:,} scattered gaps",
+        ),
+        *(Check.within(name, measured[name], allowed, note) for name, (_, allowed, note) in lazy.items()),
+    ]
+    if "weights" not in lazy:
+        checks.append(Check("weights", "skipped", "given as an array, of which the result holds the only copy"))
+    return checks, Sizes(float(squares), 32 * EPSILON * math.sqrt(means + squares), accuracy)
+
+
+def _excess(found: Any, expected: Any, scale: Any, where: Any, rounding: Any = 0) -> Any:
+    """The largest difference beyond rounding, relative to the scale."""
+    beyond = da.where(where, da.maximum(abs(found - expected) - rounding, 0), 0)
+    return (beyond / da.where(scale > 0, scale, 1e-150)).max()
+
+
+def _misplaced(prepared: Prepared) -> Any:
+    live = prepared.live_features
+    names = ["components", *STATISTICS, f"{STATE}/factor", f"{STATE}/baseline"]
+    names += [f"{STATE}/slope"] * prepared.settings.detrend
+    count = (da.isnan(prepared.raw).all(axis=0) == live).sum() + da.isinf(prepared.raw).sum()
+    for stored in map(prepared.stored, names):
+        count += da.where(live, ~da.isfinite(stored), ~da.isnan(stored)).sum()
+    return count
+
+
+class _Statistics:
+    def __init__(self, prepared: Prepared, count: int) -> None:
+        self.prepared, self.settings, self.count = prepared, prepared.settings, count
+        self.offset = prepared.centred.sum(axis=0) / count  # of the true mean from the stored one
+        self.spread = da.sqrt((prepared.centred**2).sum(axis=0) / count)
+        self.baseline = da.nan_to_num(prepared.stored(f"{STATE}/baseline"))
+        self.size = abs(prepared.mean) + abs(self.baseline).max(axis=0) + self.spread
+        self.where = prepared.live_features
+        if self.settings.missing == "iterate":  # the modes do not tell how a feature without weight was filled
+            self.where = self.where & ((prepared.factor != 0) | ~da.isnan(prepared.raw).any(axis=0))
+
+    def _excess(self, found: Any, expected: Any, where: Any = True) -> Any:
+        return _excess(found, expected, self.spread, self.where & where, 32 * EPSILON * self.size)
+
+    def mean(self) -> Any:
+        return self._excess(self.offset, 0)
+
+    def regression(self) -> Any:
+        prepared, settings = self.prepared, self.settings
+        if not (settings.anomalies or settings.detrend):
+            return self._excess(self.baseline[0], prepared.mean * settings.center)
+        live, group, time, groups = prepared.census[0], prepared.group, prepared.time, prepared.groups
+        base = live & prepared.in_base
+        members, in_base = (np.bincount(group, each, groups) for each in (live, base))
+        mean_time, base_time = (
+            np.bincount(group, each * time, groups) / np.maximum(size, 1)
+            for each, size in ((live, members), (base, in_base))
+        )
+        within = live * (time - mean_time[group])
+        varies = within @ within > 1e-12 * (live * time) @ time
+        slope = prepared.by_rows(within / (within @ within if varies else np.inf)) @ prepared.centred
+        belongs = prepared.by_rows(np.where(base, group, -1))[None, :] == np.arange(groups)[:, None]
+        level = belongs.astype(float) @ prepared.centred / np.maximum(in_base, 1)[:, None] - base_time[:, None] * slope
+        left = self.offset - (slope * (live @ time) + members @ level) / self.count  # the anomalies' own mean
+        restored = 0 if settings.center else left if settings.anomalies else prepared.mean + self.offset
+        worst = self._excess(self.baseline, prepared.mean + level + left - restored, (members > 0)[:, None])
+        if not settings.detrend:
+            return worst
+        span = np.abs(time[live]).max(initial=0)
+        return da.maximum(worst, self._excess(prepared.stored(f"{STATE}/slope")[0] * span, slope * span))
+
+    def std(self) -> Any:
+        prepared, settings, count = self.prepared, self.settings, self.count
+        values = prepared.anomalies
+        if not settings.center and not settings.anomalies:
+            values = da.where(prepared.live_samples[:, None], values - prepared.mean, 0)
+        squares = (values**2).sum(axis=0) - values.sum(axis=0) ** 2 / count
+        found = da.sqrt(da.maximum(squares, 0) / (count - 1))
+        return self._excess(prepared.stored("feature_std")[0], found)
+
+    def scale(self) -> Any:
+        prepared, live = self.prepared, self.prepared.live_features
+        std, stored, weight = (prepared.stored(f"feature_{name}")[0] for name in ("std", "scale", "weight"))
+        binomial = da.sqrt(da.maximum(prepared.mean * (1 - prepared.mean / 2), 0))
+        divisor = {"none": da.ones_like(std), "std": std, "binomial": binomial}[self.settings.scale]
+        applied = da.where(divisor > 0, divisor, 1)
+        factor = da.where(divisor > 0, weight / applied, 0)
+        return da.maximum(_excess(stored, applied, applied, live), _excess(prepared.factor, factor, factor, live))
+
+
+def _weights(prepared: Prepared) -> Any:
+    """Under coslat, the stored weights must be those of one of the input's latitudes."""
+    setting, data = prepared.settings.weights, prepared.data
+    if setting is None:
+        return _excess(prepared.stored("feature_weight")[0], 1, np.ones(1), prepared.live_features)
+
+    def sources(dims: tuple[str, ...]) -> Iterator[xr.Variable]:
+        known: dict[str, xr.Variable | Field] = {**data.source.coords, **data.source.fields}
+        for name, each in known.items():
+            words = f"{name} {each.attrs.get('standard_name')} {each.attrs.get('units')}".lower()
+            wanted = "lat" in words or "degree" in words if setting == "coslat" else name == setting
+            if wanted and set(each.dims) <= set(dims) and each.dtype.kind in "biuf":
+                values = xr.Variable(each.dims, each.read() if isinstance(each, Field) else each.to_numpy()).astype(
+                    float
+                )
+                yield (
+                    values.copy(data=np.sqrt(np.cos(np.deg2rad(values.data)).clip(0)))
+                    if setting == "coslat"
+                    else values
+                )
+
+    worst = []
+    for variable in prepared.result.variables:
+        field = prepared.result.field("feature_weight", variable)
+        stored = xr.Variable(field.dims, field.read())
+        errors = (float((abs(stored - each) / (float(each.max()) or 1)).max()) for each in sources(field.dims))
+        worst.append(min(errors, default=np.inf))
+    return np.max(worst)
+
+
+def _moments(prepared: Prepared, size: Any) -> Any:
+    state, layout = prepared.result.state, prepared.data.layout
+
+    def like_features(table: np.ndarray) -> Any:
+        fields = {}
+        for field, run in zip(layout.fields, layout.columns(), strict=True):
+            values = table[:, run].reshape(-1, *layout.feature_shape(field))
+            fields[field.name] = field_of(field.name, xr.Variable(("_", *layout.feature_dims(field)), values))
+        return prepared.blocks.over_features(fields.__getitem__)
+
+    std = np.concatenate([prepared.result.field("feature_std", field.name).read().ravel() for field in layout.fields])
+    probes = np.random.default_rng(0).standard_normal((4, len(std))) / np.where(std > 0, std, np.inf)
+    if "triangle" in state:
+        kept = np.sum((probes @ np.triu(state["triangle"].to_numpy()).T) ** 2, axis=1)
+    else:
+        kept = np.sum(probes @ state["scatter"].to_numpy() * probes, axis=1)
+    found = ((prepared.centred @ like_features(probes).T) ** 2).sum(axis=0)
+    samples, shift, offset = like_features(state["mean_parts"].to_numpy())
+    wrong = da.maximum(
+        abs(shift + offset - prepared.mean) / da.maximum(size, 1e-150), abs(samples - prepared.n_samples)
+    )
+    scale = np.full(1, prepared.n_samples * len(std))
+    return da.maximum(_excess(found, kept, scale, True), da.where(prepared.live_features, wrong, 0).max())

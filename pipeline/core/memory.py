@@ -1,0 +1,78 @@
+"""The arithmetic behind `memory_limit`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pipeline.errors import ResourceError
+
+# Python with xarray, Dask, Zarr, SciPy and their optional companions imported, and the allocator's slack.
+PROCESS_BYTES = 285_000_000
+_DISTRIBUTED_BYTES = 40_000_000
+_THREAD_BYTES = 24_000_000  # a thread's stack, heap arena and BLAS buffers
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("EB", 1e18), ("PB", 1e15), ("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What the machine or the cluster offers."""
+
+    memory_bytes: int  # peak resident memory of one process
+    threads: int  # of one process
+    workers: int = 0  # none: the tasks run in the client's own threads
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One step of a run, in bytes of one process."""
+
+    task: int = 0  # of each running fold
+    partial: int = 0
+    shared: int = 0  # once in each process that runs tasks
+    client: int = 0
+
+    def peak(self, threads: int, on_cluster: bool) -> int:
+        # Those being folded or awaiting their turn, the running total, and the merge that replaces it.
+        partials = threads + (threads > 1) + 2
+        if on_cluster:  # a tree keeps more alive, and some are in transit
+            partials = 2 * threads + 4
+        tasks = self.shared + threads * (self.task + _THREAD_BYTES * bool(self.task)) + partials * self.partial
+        if on_cluster:
+            client = self.client + 2 * (self.partial + self.shared)
+            return PROCESS_BYTES + _DISTRIBUTED_BYTES + max(tasks + self.shared, client)
+        return PROCESS_BYTES + tasks + self.client
+
+
+def peak(phases: Sequence[Phase], threads: int, budget: Budget) -> int:
+    return max(phase.peak(threads, bool(budget.workers)) for phase in phases)
+
+
+def threads_within(phases: Sequence[Phase], budget: Budget) -> int:
+    """The most folds at once that keep the promise, or 0."""
+    fitting = (n for n in range(budget.threads, 0, -1) if peak(phases, n, budget) <= budget.memory_bytes)
+    return next(fitting, 0)
+
+
+def limit_text(size: int) -> str:
+    """Rounded up, so that a user can paste it into `memory_limit`."""
+    unit = 10 ** max(6, len(str(size)) - 3)
+    return format_bytes(math.ceil(size / unit) * unit)
+
+
+def refusal(needed: int, budget: Budget, work: str, cause: str = "") -> ResourceError:
+    return ResourceError(
+        f"{work} needs a memory_limit of at least {limit_text(needed)}, and the limit is "
+        f"{format_bytes(budget.memory_bytes)}. {cause or 'Raise memory_limit.'}"
+    )
+
+
+def threads_or_refuse(phases: Sequence[Phase], budget: Budget, work: str) -> int:
+    if threads := threads_within(phases, budget):
+        return threads
+    raise refusal(peak(phases, 1, budget), budget, work)

@@ -1,0 +1,1 @@
+"""Arithmetic on one tile of the matrix."""

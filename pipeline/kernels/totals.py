@@ -1,0 +1,207 @@
+"""What a pass can sum over the tiles of A. Products run in the tile's precision and sums in float64."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from pipeline.core.boxes import Array, even_slices
+from pipeline.core.buffers import buffer
+from pipeline.core.records import record
+from pipeline.kernels import lapack
+from pipeline.kernels.dense import sum_of_squares
+
+Total = TypeVar("Total")
+
+
+class Kernel(ABC, Generic[Total]):
+    """A function of AᵀA, so neither the order of A's rows nor a rotation of them changes it."""
+
+    title: str
+    takes_sparse = False
+    repeats = False  # as a step of an iteration
+
+    @abstractmethod
+    def total_bytes(self, size: int) -> int: ...
+
+    @abstractmethod
+    def start(self, size: int) -> Total: ...
+
+    @abstractmethod
+    def add(self, total: Total, tile: Any) -> None:
+        """Take in more rows of A."""
+
+    @abstractmethod
+    def merge(self, first: Total, second: Total) -> Total: ...
+
+    def collect(self, total: Total) -> Total:
+        """The last merge's total, in the form that solvers take. It can still be added to and merged."""
+        return total
+
+    @abstractmethod
+    def squares(self, total: Total) -> Array | None:
+        """The sum of squares of each column of A, if the total holds it."""
+
+    def for_scaled(self, factors: Array) -> "Kernel[Total]":
+        """The kernel to run on A, so that `scale` can then make the total of A·diag(factors)."""
+        return self
+
+    @abstractmethod
+    def scale(self, total: Total, factors: Array) -> None: ...
+
+    def multiply(self, total: Total, gain: float) -> None:
+        """Make it the total of √gain · A."""
+        self.scale(total, np.sqrt([gain]))
+
+
+class Squares(Kernel[Array]):
+    title, takes_sparse = "Statistics", True
+
+    def total_bytes(self, size: int) -> int:
+        return 8 * size
+
+    def start(self, size: int) -> Array:
+        return np.zeros(size)
+
+    def add(self, total: Array, tile: Any) -> None:
+        total += sum_of_squares(tile)
+
+    def merge(self, first: Array, second: Array) -> Array:
+        total: Array = first + second
+        return total
+
+    def squares(self, total: Array) -> Array:
+        return total.copy()
+
+    def scale(self, total: Array, factors: Array) -> None:
+        total *= factors**2
+
+
+@record
+class ScatterSum(NamedTuple):
+    matrix: Array  # packed until it is collected
+    probe: Array  # the diagonal of each segment's first tile: exact, and as the product gave it
+
+    def rounding(self) -> Array:
+        """The measured relative error of each diagonal entry."""
+        exact, computed = self.probe
+        rounding: Array = np.abs(computed - exact) / np.maximum(exact, np.finfo(float).tiny)
+        return rounding
+
+
+class Scatter(Kernel[ScatterSum]):
+    """AᵀA.
+
+    Rounding in float32 depends on the data: features with few distinct values round the same way again
+    and again, twenty times worse than others. So it is measured, on the diagonal.
+    """
+
+    title = "Products"
+
+    def total_bytes(self, size: int) -> int:
+        return 8 * lapack.packed_size(size)
+
+    def start(self, size: int) -> ScatterSum:
+        return ScatterSum(np.zeros(lapack.packed_size(size)), np.zeros((2, size)))
+
+    def add(self, total: ScatterSum, tile: Array) -> None:
+        matrix, probe = total
+        if matrix.ndim == 2:
+            for run in even_slices(len(matrix), 256):  # without a second matrix of full size
+                matrix[run] += tile[:, run].T @ tile
+        elif tile.dtype == np.float64:
+            lapack.packed_scatter(tile, matrix, add=True)
+        else:
+            product = buffer("product", matrix.shape, tile.dtype)
+            lapack.packed_scatter(tile, product, add=False)
+            matrix += product
+            if not probe.any():
+                probe[:] = sum_of_squares(tile), lapack.packed_diagonal(product, tile.shape[1])
+
+    def collect(self, total: ScatterSum) -> ScatterSum:
+        return total._replace(matrix=lapack.unpacked(total.matrix, total.probe.shape[1]))
+
+    def merge(self, first: ScatterSum, second: ScatterSum) -> ScatterSum:
+        return ScatterSum(first.matrix + second.matrix, first.probe + second.probe)
+
+    def squares(self, total: ScatterSum) -> Array:
+        return total.matrix.diagonal().copy()
+
+    def scale(self, total: ScatterSum, factors: Array) -> None:
+        matrix = total.matrix
+        matrix *= factors
+        matrix *= factors[:, None]
+
+
+class Triangle(Kernel[Array]):
+    """The R of A = QR, as in TSQR (Demmel, Grigori, Hoemmen and Langou, 2012). Q is never formed."""
+
+    title = "QR factors"
+    _ROWS = 512  # at a time, to stay in cache
+
+    def total_bytes(self, size: int) -> int:
+        return 8 * size * size
+
+    def start(self, size: int) -> Array:
+        return np.zeros((size, size), order="F")
+
+    def add(self, total: Array, tile: Array) -> None:
+        for run in even_slices(len(tile), self._ROWS):
+            rows = buffer("rows", tile[run].shape[::-1], np.float64).T
+            rows[...] = tile[run]
+            lapack.absorb_rows(total, rows)
+
+    def merge(self, first: Array, second: Array) -> Array:
+        total = first.copy(order="F")
+        lapack.absorb_rows(total, second.copy(order="F"), rows_are_triangular=True)
+        return total
+
+    def squares(self, total: Array) -> Array:
+        return sum_of_squares(total)
+
+    def scale(self, total: Array, factors: Array) -> None:
+        total *= factors
+
+
+@record
+class ProductSum(NamedTuple):
+    image: Array
+    squares: Array | None
+
+
+class Product(Kernel[ProductSum]):
+    """Aᵀ(AQ), in one read."""
+
+    title, takes_sparse, repeats = "Krylov step", True, True
+
+    def __init__(self, block: Array, with_squares: bool) -> None:
+        self.block, self.with_squares = block, with_squares
+
+    def total_bytes(self, size: int) -> int:
+        return 8 * self.block.size
+
+    def start(self, size: int) -> ProductSum:
+        return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None)
+
+    def add(self, total: ProductSum, tile: Any) -> None:
+        image, squares = total
+        image += tile.T @ (tile @ self.block)
+        if squares is not None:
+            squares += sum_of_squares(tile)
+
+    def merge(self, first: ProductSum, second: ProductSum) -> ProductSum:
+        squares = None if first.squares is None or second.squares is None else first.squares + second.squares
+        return ProductSum(first.image + second.image, squares)
+
+    def squares(self, total: ProductSum) -> Array | None:
+        return None if total.squares is None else total.squares.copy()
+
+    def for_scaled(self, factors: Array) -> "Product":
+        return Product((self.block * factors[:, None]).astype(self.block.dtype), self.with_squares)
+
+    def scale(self, total: ProductSum, factors: Array) -> None:
+        image = total.image
+        image *= factors[:, None]
+
+    def multiply(self, total: ProductSum, gain: float) -> None:
+        self.scale(total, np.array([gain]))

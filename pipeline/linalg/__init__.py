@@ -1,0 +1,1 @@
+"""The prepared matrix as an operator, the passes that read it, the solvers, and the planner."""

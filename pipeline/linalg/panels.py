@@ -1,0 +1,142 @@
+"""How the input is cut into panels: each is all of the short side, for one box of the long side."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Axis, Box, Grid
+from pipeline.core.buffers import buffer
+from pipeline.core.location import Location
+from pipeline.labels.layout import Layout
+from pipeline.runtime import jobs
+from pipeline.runtime.copying import copy
+from pipeline.runtime.jobs import Block, Part, Scan
+from pipeline.runtime.scheduling import Runtime
+from pipeline.sources.arrays import NumpyReader
+from pipeline.sources.source import Field
+from pipeline.store.spool import Spool
+
+
+@dataclass(frozen=True)
+class Panels:
+    layout: Layout
+    wide: bool  # the long side is the features
+
+    @property
+    def short(self) -> int:
+        return self.layout.n_samples if self.wide else self.layout.n_features
+
+    @property
+    def long(self) -> int:
+        return self.layout.n_features if self.wide else self.layout.n_samples
+
+    @property
+    def sparse(self) -> bool:
+        return all(field.density is not None for field in self.layout.fields)
+
+    def _lines(self, field: Field) -> float:
+        """How many lines of the long side make a block."""
+        line_bytes = self.short * field.cell_bytes if self.wide else self.layout.nbytes / self.long
+        # A sparse block's lines are bounded too, since products with it are dense.
+        return min(jobs.block_bytes(self.layout.nbytes) / max(line_bytes, 1), 65_536 if self.sparse else math.inf)
+
+    @cached_property
+    def grids(self) -> tuple[Grid, ...]:
+        """Each variable's boxes of the long side."""
+        fields = self.layout.fields
+        if self.wide:
+            return tuple(self.layout.feature_chunks(field).coalesced(self._lines(field)) for field in fields)
+        return (self.layout.sample_chunks().coalesced(self._lines(fields[0])),) * len(fields)
+
+    def _spanning(self, field: Field, grid: Grid) -> Grid:
+        layout = self.layout
+        whole = [
+            Axis.regular(size, size) for size in (layout.sample_shape if self.wide else layout.feature_shape(field))
+        ]
+        return Grid(layout.interleave(field, *((whole, grid.axes) if self.wide else (grid.axes, whole))))
+
+    @cached_property
+    def scan(self) -> Scan:
+        parts = tuple(Part(f, self._spanning(f, grid)) for f, grid in zip(self.layout.fields, self.grids, strict=True))
+        return Scan(parts, None if self.wide else (self.layout.sample_dims, self.grids[0]))
+
+    @property
+    def lines(self) -> int:
+        """Of the largest panel."""
+        return max(grid.cells for grid in self.grids)
+
+    @property
+    def read_bytes(self) -> int:
+        """Of one thread: the read, and the copy that joins variables or untangles dimensions."""
+        layout = self.layout
+        copies = int(len(layout.fields) > 1 and not self.wide) + any(map(self._needs_copy, layout.fields))
+        return self.scan.read_bytes + copies * math.ceil(self.lines * self.short * self._cell_bytes)
+
+    @property
+    def _cell_bytes(self) -> float:
+        return max(f.cell_bytes for f in self.layout.fields) if self.sparse else self.layout.dtype.itemsize
+
+    def _needs_copy(self, field: Field) -> bool:
+        samples, features = self.layout.sample_dims, self.layout.feature_dims(field)
+        in_order = field.dims in (samples + features, features + samples)
+        return not in_order or (len(field.dims) > 2 and isinstance(field.reader, NumpyReader))
+
+    def without_readers(self) -> "Panels":
+        return replace(self, layout=self.layout.without_readers())
+
+    def long_box(self, block: Block) -> Box:
+        return self.layout.split(self.layout.fields[block.part], block.box)[self.wide]
+
+    def long_place(self, block: Block) -> tuple[int, ...]:
+        return self.layout.split(self.layout.fields[block.part], block.place)[self.wide]
+
+    def as_matrix(self, blocks: list[Block]) -> Any:
+        """Samples × features."""
+        parts = [self.layout.as_matrix(self.layout.fields[block.part], block.values) for block in blocks]
+        if len(parts) == 1:
+            return parts[0]
+        if self.sparse:
+            from scipy.sparse import hstack
+
+            return hstack(parts, format="csr")
+        parts = [part.toarray() if hasattr(part, "toarray") else part for part in parts]
+        return np.concatenate(parts, axis=1, out=buffer("panel", (len(parts[0]), self.short), self.layout.dtype))
+
+    @property
+    def can_restage(self) -> bool:
+        return all(field.density is None for field in self.layout.fields)
+
+    @property
+    def gains_from_restaging(self) -> bool:
+        """Whether the chunks force panels far beyond a block's size."""
+        block = max(jobs.LARGEST_BLOCK, self.restaging_scan.block_bytes)
+        return self.can_restage and self.scan.block_bytes > 2 * block
+
+    @cached_property
+    def restaging_scan(self) -> Scan:
+        size = jobs.block_bytes(self.layout.nbytes)
+        return Scan(tuple(Part(f, f.chunks.coalesced(size / f.cell_bytes)) for f in self.layout.fields))
+
+    def restaged(self, folder: Location) -> "Panels":
+        """The same matrix, read from spools in panels of a block's size. `restage` fills them."""
+        layout, fields = self.layout, []
+        for number, (field, written) in enumerate(self.restaging_scan.parts):
+            shape = layout.feature_shape(field) if self.wide else layout.sample_shape
+            spool = Spool(
+                folder / str(number),
+                written,
+                self._spanning(field, Grid.of_cells(shape, self._lines(field))),
+                field.dtype,
+            )
+            fields.append(spool.as_field(field.name, field.dims, field.attrs))
+        return Panels(replace(layout, fields=tuple(fields)), self.wide)
+
+
+def restage(panels: Panels, folder: Location, runtime: Runtime) -> Panels:
+    restaged = panels.restaged(folder)
+    spools = [field.reader for field in restaged.layout.fields if isinstance(field.reader, Spool)]
+    copy(runtime, list(zip(panels.layout.fields, spools, strict=True)), "Restaging", "restage")
+    return restaged

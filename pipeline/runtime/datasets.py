@@ -1,0 +1,181 @@
+"""A dataset under construction, in memory or in a staged store. Large variables never pass through the client."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import DTypeLike
+
+from pipeline.core import memory
+from pipeline.core.boxes import Array, Grid
+from pipeline.runtime.copying import copy, copying
+from pipeline.runtime.jobs import Part, Scan
+from pipeline.runtime.scheduling import Runtime
+from pipeline.runtime.threads import ThreadRuntime
+from pipeline.sources.arrays import NumpyReader, field_of
+from pipeline.sources.source import Field
+from pipeline.store.group import GroupWriter, check_name
+from pipeline.store.sinks import Gather, Piece, Sink
+from pipeline.store.spool import Spool
+from pipeline.store.workspace import Workspace
+
+CHUNK_BYTES = 8_000_000
+_LABEL_BYTES = 200  # of a text or a cftime date, as a Python object on its way through
+
+
+def local_runtime(like: Runtime) -> Runtime:
+    """For arrays that the client already holds."""
+    runtime = ThreadRuntime(like.budget.memory_bytes)
+    runtime.threads = min(runtime.threads, like.threads)
+    return runtime
+
+
+class Output(ABC):
+    """A name with a slash is in a subgroup."""
+
+    @abstractmethod
+    def sink(self, name: str, dims: Sequence[str], grid: Grid, dtype: DTypeLike, attrs: Mapping[str, Any]) -> Sink:
+        """For a variable whose boxes come from tasks. Hand their pieces to `collect` afterwards."""
+
+    @abstractmethod
+    def collect(self, name: str, pieces: Iterable[Piece]) -> None: ...
+
+    @abstractmethod
+    def put(self, variables: Mapping[str, xr.Variable]) -> None: ...
+
+    @abstractmethod
+    def buffer(self, name: str, written: Grid, read: Grid) -> Sink:
+        """For float64 boxes that a later pass reads through `buffered`."""
+
+    @abstractmethod
+    def buffered(self, sink: Sink, pieces: Iterable[Piece], dims: tuple[str, ...]) -> Field: ...
+
+
+class MemoryOutput(Output):
+    def __init__(self) -> None:
+        self.variables: dict[str, xr.Variable] = {}
+        self._open: dict[str, tuple[Gather, Sequence[str], Mapping[str, Any]]] = {}
+
+    def sink(self, name: str, dims: Sequence[str], grid: Grid, dtype: DTypeLike, attrs: Mapping[str, Any]) -> Sink:
+        self._open[name] = (Gather(grid, dtype), dims, attrs)
+        return self._open[name][0]
+
+    def collect(self, name: str, pieces: Iterable[Piece]) -> None:
+        sink, dims, attrs = self._open.pop(name)
+        self.variables[name] = xr.Variable(dims, sink.assemble(pieces), dict(attrs))
+
+    def put(self, variables: Mapping[str, xr.Variable]) -> None:
+        for name, variable in variables.items():
+            self.variables[name] = variable.compute()
+            self.variables[name].encoding = {k: v for k, v in variable.encoding.items() if k == "calendar"}
+
+    def buffer(self, name: str, written: Grid, read: Grid) -> Sink:
+        return Gather(written, np.float64)
+
+    def buffered(self, sink: Sink, pieces: Iterable[Piece], dims: tuple[str, ...]) -> Field:
+        assert isinstance(sink, Gather)
+        return table_field(sink.assemble(pieces), dims)
+
+    def dataset(self, group: str, labels: Iterable[str], attrs: Mapping[str, Any]) -> xr.Dataset:
+        own = {
+            name.rpartition("/")[2]: each for name, each in self.variables.items() if name.rpartition("/")[0] == group
+        }
+        coords = xr.Coordinates({name: own.pop(name) for name in labels}, indexes={})
+        return xr.Dataset(own, coords, attrs)
+
+
+def table_grid(shape: Sequence[int]) -> Grid:
+    """For rows of numbers about features: all the rows of a run of features."""
+    features = Grid.of_cells(shape[1:], max(1, CHUNK_BYTES // (8 * shape[0])))
+    return Grid.regular(shape, (shape[0], *features.steps))
+
+
+def table_field(table: Array, dims: tuple[str, ...]) -> Field:
+    return Field("table", dims, table_grid(table.shape), table.dtype, NumpyReader(table))
+
+
+class StoreOutput(Output):
+    def __init__(self, workspace: Workspace, runtime: Runtime) -> None:
+        self.workspace, self.runtime, self.writer = workspace, runtime, GroupWriter(workspace.staged)
+        self._ragged: dict[str, tuple[Field, Sink]] = {}
+        self._puts = 0
+
+    def sink(self, name: str, dims: Sequence[str], grid: Grid, dtype: DTypeLike, attrs: Mapping[str, Any]) -> Sink:
+        regular = Grid.regular(grid.shape, grid.steps)
+        target = self.writer.declare(name, dims, regular, dtype, attrs)
+        if grid.is_regular:
+            return target
+        # Two tasks must not share a chunk, so ragged boxes are spooled and then copied.
+        spool = Spool(self.workspace.spools / name, grid, regular, dtype)
+        self._ragged[name] = (spool.as_field(name, tuple(dims)), target)
+        return spool
+
+    def collect(self, name: str, pieces: Iterable[Piece]) -> None:
+        if name in self._ragged:
+            copy(self.runtime, [self._ragged.pop(name)], "Writing", f"gather-{name}")
+
+    def put(self, variables: Mapping[str, xr.Variable]) -> None:
+        held: list[tuple[Field, Sink]] = []
+        stored: list[tuple[Field, Sink]] = []
+        for name, variable in variables.items():
+            check_name(name.rpartition("/")[2])
+            grid = _label_grid(variable)
+            sink = self.writer.declare_like(name, variable, grid)
+            if grid.count == 1:
+                sink.put((0,) * variable.ndim, variable.to_numpy())
+            elif grid.count:
+                field = field_of(name, variable)
+                (held if isinstance(field.reader, NumpyReader) else stored).append((field, sink))
+        self._puts += 1
+        copy(local_runtime(self.runtime), held, "Writing", "held")
+        copy(self.runtime, stored, "Copying labels", f"labels-{self._puts}")
+
+    def buffer(self, name: str, written: Grid, read: Grid) -> Sink:
+        return Spool(self.workspace.spools / name, written, read, np.float64)
+
+    def buffered(self, sink: Sink, pieces: Iterable[Piece], dims: tuple[str, ...]) -> Field:
+        assert isinstance(sink, Spool)
+        return sink.as_field("table", dims)
+
+    def publish(self, attrs: Mapping[str, Any], labels: Mapping[str, xr.Variable], groups: Sequence[str] = ()) -> None:
+        for name in groups:
+            self.writer.subgroup(name)
+        self.writer.finish(attrs, [name for name, each in labels.items() if each.dims != (name,)])
+        self.workspace.publish()
+
+
+def _cell_bytes(variable: xr.Variable) -> int:
+    plain = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufmM"
+    return int(variable.dtype.itemsize) if plain else _LABEL_BYTES
+
+
+def _label_grid(variable: xr.Variable) -> Grid:
+    """Whole chunks of the input where it has large ones, so that none is decoded many times."""
+    cells = CHUNK_BYTES // _cell_bytes(variable)
+    stored = variable.encoding.get("preferred_chunks") or {}
+    steps = [stored.get(dim, 1) for dim in variable.dims] if not variable._in_memory else [1] * variable.ndim
+    return Grid.regular(variable.shape, steps).coalesced(cells)
+
+
+def label_phase(labels: Mapping[str, xr.Variable], in_memory: bool) -> memory.Phase:
+    """Of copying labels into an output."""
+    if in_memory:
+        return memory.Phase(
+            client=sum(each.size * min(_cell_bytes(each), 80) for each in labels.values() if not each._in_memory)
+        )
+    largest = max((_label_grid(each).cells * _cell_bytes(each) for each in labels.values()), default=0)
+    return memory.Phase(task=math.ceil(largest * 6))
+
+
+def write_fields(output: StoreOutput, copies: Sequence[tuple[Field, Grid]], title: str) -> None:
+    """Each field in the boxes of its grid."""
+    scan = Scan(tuple(Part(*each) for each in copies))
+    runtime = output.runtime
+    runtime.threads = min(runtime.threads, memory.threads_or_refuse([copying(scan)], runtime.budget, title))
+    sinks = [(field, output.sink(field.name, field.dims, grid, field.dtype, field.attrs)) for field, grid in copies]
+    copy(runtime, sinks, title, "fields")
+    for field, _ in copies:
+        output.collect(field.name, ())

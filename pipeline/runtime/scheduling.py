@@ -1,0 +1,49 @@
+"""What the rest of the package asks of a scheduler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pipeline.core.location import Location
+from pipeline.core.memory import Budget
+from pipeline.core.progress import log
+from pipeline.runtime.jobs import Job, Partial
+from pipeline.store.checkpoints import Checkpoints
+
+
+class Runtime(ABC):
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.threads = budget.threads  # folds at once in one process; a plan lowers it to fit the memory
+        self.checkpoints = Checkpoints()
+        self.check_lock: Callable[[], None] = lambda: None  # raises once another run owns the checkpoints
+
+    def check_visible(self, inputs: tuple[Location, ...], writable: Mapping[str, Location]) -> None:  # noqa: B027
+        """Raise unless the tasks can read the inputs and share the writable folders, named by their roles."""
+
+    def run(self, job: Job[Partial], title: str, name: str) -> Partial:
+        """Fold every segment and merge the partials. `name` must tell this pass from any other of the run."""
+        checkpoints = self.checkpoints.within("segments").within(name)
+        saved = frozenset(each for each in checkpoints.names() if "." not in each)
+        if saved:
+            total = len(job.scan.segments(job.partial_bytes))
+            log.info("%s: resuming with %d of %d segments done", title, len(saved), total)
+        partial: Partial = self._execute(job, title, checkpoints, saved)
+        return partial
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """The value that an earlier run saved under this name, or else a new one."""
+        if saved := self.checkpoints.load(name):
+            return saved.value
+        value = compute()
+        self.save(name, value)
+        return value
+
+    def save(self, name: str, value: Any) -> None:
+        """Keep a value in place of the segments that led to it."""
+        self.check_lock()
+        self.checkpoints.save(name, value)
+        self.checkpoints.within("segments").clear()
+
+    @abstractmethod
+    def _execute(self, job: Job[Any], title: str, checkpoints: Checkpoints, saved: frozenset[str]) -> Any: ...

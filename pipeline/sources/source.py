@@ -1,0 +1,206 @@
+"""What every format provides: labels, a fingerprint, and picklable readers of blocks."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import xarray as xr
+import xxhash
+
+from pipeline.core.boxes import Array, Grid, Index, Positions, compose, shape_of, whole
+from pipeline.core.location import Location
+from pipeline.core.records import digest
+
+
+@dataclass(frozen=True)
+class ReadCost:
+    """What a read takes beside the block that it returns. The memory promise rests on these figures."""
+
+    work_bytes: int = 0  # of each thread, whatever the block: a chunk, encoded and decoded
+    block_copies: float = 0  # further arrays of the block's size
+    resident_bytes: int = 0  # of each process: the format's library and its caches
+    seconds_per_byte: float = 1.2e-9  # of one core, for each byte of the block
+    remote: bool = False  # latency is worth hiding, at the price of a second block
+    edge_bytes: int = 0  # the part of `work_bytes` that blocks of whole chunks need only once, at the array's end
+
+
+class Reader(ABC):
+    cost = ReadCost()
+
+    @abstractmethod
+    def read(self, index: Index, out: Array) -> Any:
+        """The decoded values at `index`, with NaN for gaps. Any thread of any process may call this.
+
+        `out` has the block's shape and dtype. Fill and return it, or leave it untouched and return another
+        array, which the caller never changes. A sparse reader gets an empty `out` and returns CSR or CSC.
+        """
+
+    def selected(self, index: tuple[Positions | int, ...]) -> "Reader":
+        return _Selected(self, index)
+
+    def transposed(self, order: tuple[int, ...]) -> "Reader":
+        return _Transposed(self, order)
+
+
+class _Transposed(Reader):
+    def __init__(self, reader: Reader, order: tuple[int, ...]) -> None:
+        self.reader, self.order, self.cost = reader, order, replace(reader.cost, edge_bytes=0)
+
+    def read(self, index: Index, out: Array) -> Any:
+        stored = tuple(index[self.order.index(dim)] for dim in range(len(index)))
+        if out.size == 0:
+            return self.reader.read(stored, out).T
+        return self.reader.read(stored, out.reshape(shape_of(stored))).transpose(self.order)
+
+
+class _Selected(Reader):
+    def __init__(self, reader: Reader, index: tuple[Positions | int, ...]) -> None:
+        self.reader, self.index, self.cost = reader, index, replace(reader.cost, edge_bytes=0)
+
+    def read(self, index: Index, out: Array) -> Any:
+        inner = iter(index)
+        full = tuple(slice(i, i + 1) if isinstance(i, int) else compose(i, next(inner)) for i in self.index)
+        if len(full) == len(index):
+            return self.reader.read(full, out)
+        return self.reader.read(full, out.reshape(shape_of(full))).reshape(shape_of(index))
+
+
+@dataclass(frozen=True)
+class Field:
+    """One variable of the input, unread."""
+
+    name: str
+    dims: tuple[str, ...]
+    chunks: Grid  # the smallest boxes that are cheap to read alone
+    dtype: np.dtype[Any]  # after decoding
+    reader: Reader
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    density: float | None = None  # of a sparse matrix: the share of its cells that are stored
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.chunks.shape
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
+
+    @property
+    def cell_bytes(self) -> float:
+        return self.dtype.itemsize if self.density is None else self.density * (self.dtype.itemsize + 4)
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(math.prod(self.shape) * self.cell_bytes)
+
+    def read_bytes(self, cells: int) -> int:
+        """The memory that one thread needs to read a block of this many cells."""
+        cost = self.reader.cost
+        return math.ceil(cells * self.cell_bytes * (1 + cost.block_copies + cost.remote)) + cost.work_bytes
+
+    def read(self, index: Index | None = None, out: Array | None = None) -> Any:
+        index = whole(self.shape) if index is None else index
+        if out is None:
+            out = np.empty(shape_of(index) if self.density is None else 0, self.dtype)
+        return self.reader.read(index, out)
+
+    def isel(self, indexers: Mapping[str, Positions | int]) -> "Field":
+        """A selection by position, still unread. An integer drops its dimension."""
+        if not indexers.keys() & set(self.dims):
+            return self
+        index = tuple(indexers.get(dim, slice(0, size)) for dim, size in self.sizes.items())
+        kept = [
+            (dim, axis.take(positions) if dim in indexers else axis)
+            for dim, axis, positions in zip(self.dims, self.chunks.axes, index, strict=True)
+            if not isinstance(positions, int)
+        ]
+        dims, axes = tuple(dim for dim, _ in kept), tuple(axis for _, axis in kept)
+        return replace(self, dims=dims, chunks=Grid(axes), reader=self.reader.selected(index))
+
+    def transpose(self, dims: tuple[str, ...]) -> "Field":
+        if dims == self.dims:
+            return self
+        order = tuple(map(self.dims.index, dims))
+        chunks = Grid(tuple(self.chunks.axes[each] for each in order))
+        return replace(self, dims=dims, chunks=chunks, reader=self.reader.transposed(order))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a format may need to know in order to open its files."""
+
+    variables: tuple[str, ...] | None = None
+    sample_dims: tuple[str, ...] | None = None
+    features: tuple[str, ...] | None = None  # of the fitted table, when its columns are wanted again
+    scale: str = "none"  # under "binomial" a negative genotype is a gap, so calls can stay int8
+    memory_bytes: int | None = None  # the user's limit, which staging must keep to
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for messages
+    fields: Mapping[str, Field]
+    coords: Mapping[str, xr.Variable]  # labels; lazy and picklable where they may be long
+    kind: Literal["array", "table", "genotypes", "images"] = "array"
+    files: tuple[Location, ...] = ()  # files and folders that hold the data; none for data in memory
+    origin: tuple[Location, ...] = ()  # the input as the user named it
+    sample_dims: tuple[str, ...] | None = None  # the format's own, if it has any
+    multi_indexes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # dimension -> its levels
+    selection: str = ""  # a digest of the positions that were selected
+    notes: tuple[str, ...] = ()  # choices made while opening, which the user should hear of
+    # For a format without random access: copies the data into a scratch folder and opens the copy.
+    # Until then the number of samples is an estimate, and nothing can be read.
+    stage: Callable[[Location], "Source"] | None = None
+
+    def isel(self, indexers: Mapping[str, Positions | int]) -> "Source":
+        if not indexers:
+            return self
+        return replace(
+            self,
+            selection=digest(
+                [
+                    self.selection,
+                    *(
+                        each if isinstance(each, np.ndarray) else str(each)
+                        for pair in indexers.items()
+                        for each in pair
+                    ),
+                ]
+            ),
+            fields={name: each.isel(indexers) for name, each in self.fields.items()},
+            coords={name: each.isel(indexers, missing_dims="ignore") for name, each in self.coords.items()},
+            multi_indexes={d: v for d, v in self.multi_indexes.items() if not isinstance(indexers.get(d), int)},
+        )
+
+    def fingerprint(self) -> str | None:
+        """A digest of the name, size and time or ETag of every file, so that any rewrite changes it."""
+        if not self.files or any(each.is_web for each in self.files):  # a web server lists nothing
+            return None
+        # A sum needs no order, so the listing is never held.
+        digests = (
+            xxhash.xxh3_128_intdigest(f"{number} {stamp}".encode(errors="surrogateescape"))
+            for number, location in enumerate(self.files)
+            for stamp in (_local_stamps(location.path, "") if location.is_local else _remote_stamps(location))
+        )
+        return f"{sum(digests) % 2**128:032x}"
+
+
+def _local_stamps(path: str, name: str) -> Iterator[str]:
+    if os.path.isdir(path):  # noqa: PTH112 - pathlib triples the time for a store of many chunks
+        with os.scandir(path) as entries:
+            for entry in entries:
+                if not entry.name.startswith("."):
+                    yield from _local_stamps(entry.path, f"{name}/{entry.name}")
+    else:
+        status = os.stat(path)  # noqa: PTH116
+        yield f"{name} {status.st_size} {status.st_mtime_ns}"
+
+
+def _remote_stamps(location: Location) -> Iterator[str]:
+    for path, info in location.fs.find(location.path, detail=True).items():
+        version = [info.get(key) for key in ("size", "ETag", "etag", "LastModified", "mtime", "created")]
+        yield f"{path.removeprefix(location.path)} {version}"
