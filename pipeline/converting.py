@@ -18,8 +18,7 @@ from pipeline.runtime.datasets import StoreOutput, label_phase, write_fields
 from pipeline.runtime.jobs import LARGEST_BLOCK, Part, Scan
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
-from pipeline.sources import open_source
-from pipeline.sources.source import Request
+from pipeline.sources import open_input
 from pipeline.sources.zarr_store import open_location
 from pipeline.store.result import for_users, open_result
 
@@ -30,10 +29,7 @@ def convert(settings: Settings) -> xr.Dataset | str:
         raise SettingsError("convert needs an output.")
     if is_table(settings.output):
         return _export(settings)
-    # Under "binomial", genotypes stay int8.
-    request = Request(settings.variables, settings.sample_dims, scale="binomial", memory_bytes=settings.memory_limit)
-    with storage_errors():
-        source = open_source(settings.input, request, settings.storage_options)
+    source = open_input(settings, scale="binomial")  # under which genotypes stay int8
     with open_session(source, settings, json.dumps(["convert", settings.saved()])) as session:
         if not session.workspace.is_published:
             _write(session, settings)

@@ -13,6 +13,7 @@ from pipeline.analysis.modes import is_rotated, require_unrotated
 from pipeline.applying.reconstruct import reconstruct
 from pipeline.applying.transform import transform
 from pipeline.core import memory
+from pipeline.core.names import MODE, STATE
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import update
 from pipeline.methods import rotation
@@ -20,7 +21,6 @@ from pipeline.runtime.datasets import StoreOutput, label_phase
 from pipeline.session import open_session
 from pipeline.sources.source import Source
 from pipeline.store.result import Result, for_users, open_result
-from pipeline.store.schema import MODE, STATE
 
 if TYPE_CHECKING:
     from pipeline.plots import Plots

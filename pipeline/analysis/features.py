@@ -7,9 +7,9 @@ import xarray as xr
 
 from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import combined, score_covariance
+from pipeline.core.names import MODE
 from pipeline.settings import Settings
 from pipeline.store.result import Result, for_users, suffixed
-from pipeline.store.schema import MODE
 
 
 def patterns(result: Result) -> xr.DataArray | xr.Dataset:

@@ -7,16 +7,15 @@ import pandas as pd
 import xarray as xr
 
 from pipeline.core.boxes import Array, Grid
-from pipeline.core.location import storage_errors
 from pipeline.errors import InputError, listing
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.layout import Data, arrange
 from pipeline.labels.selection import are_dates
 from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
-from pipeline.sources import open_source
+from pipeline.sources import open_input
 from pipeline.sources.genotypes import COUNTED
-from pipeline.sources.source import Request, Source
+from pipeline.sources.source import Source
 from pipeline.store.result import Result
 
 _LABELS_AT_ONCE = 200_000
@@ -37,10 +36,8 @@ def open_fitted(result: Result, settings: Settings) -> Source:
     named, fitted = result.info("input"), result.settings
     if settings.input is None and not named:
         raise InputError("This result was fitted on data in memory, so it names no input. Give that data again.")
-    request = Request(fitted.variables, fitted.sample_dims, None, fitted.scale, settings.memory_limit)
     try:
-        with storage_errors():
-            return open_source(named if settings.input is None else settings.input, request, settings.storage_options)
+        return open_input(settings.model_copy(update={"input": named}) if settings.input is None else settings, fitted)
     except InputError as error:
         if settings.input is None:
             raise InputError(f"{error} If the result's input has moved, give its new place as the input.") from None

@@ -7,9 +7,9 @@ import xarray as xr
 
 from pipeline.applying.projection import unmixing_of
 from pipeline.core.boxes import Array
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 
 def is_rotated(result: Result) -> bool:

@@ -19,6 +19,7 @@ from pipeline.audit.blocks import computing
 from pipeline.audit.matrix import Prepared
 from pipeline.core.boxes import Array, Axis, Grid, Index
 from pipeline.core.location import Location
+from pipeline.core.names import MODE
 from pipeline.core.progress import display
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import run
@@ -30,7 +31,6 @@ from pipeline.session import open_session
 from pipeline.settings import RESOURCES, Settings
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 from pipeline.store.spool import Spool
 from pipeline.store.workspace import open_workspace
 

@@ -13,12 +13,12 @@ from pipeline.applying.lazy_scores import lazy_scores
 from pipeline.applying.projection import prepare
 from pipeline.applying.projector import ErrorProjector
 from pipeline.core.boxes import Array
+from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError, listing, require
 from pipeline.labels.conforming import open_like
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Settings
 from pipeline.store.result import Result, for_users
-from pipeline.store.schema import MODE
 
 _STARTING_SAMPLES = 50_000
 _CLUSTERED_CELLS = 2_000_000  # of a block of scores, or of its distances to the centres

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError, listing
 from pipeline.store.result import Result, for_users
-from pipeline.store.schema import MODE
 
 
 def north(result: Result, effective_samples: float | str | None = None) -> xr.Dataset:

@@ -9,6 +9,7 @@ import xarray as xr
 
 from pipeline.applying.projector import Projector, VariableModel
 from pipeline.core.boxes import Array, whole
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError
 from pipeline.labels.conforming import conform
 from pipeline.labels.layout import Data
@@ -18,7 +19,6 @@ from pipeline.runtime.jobs import Scan
 from pipeline.settings import Mathematics, Settings
 from pipeline.sources.source import Source
 from pipeline.store.result import Result, check_names
-from pipeline.store.schema import MODE
 
 _TILE_WORK = 60_000_000
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, Box, Grid, Positions, even_slices, shape_of, whole
 from pipeline.core.buffers import buffer
+from pipeline.core.names import STATE
 from pipeline.errors import InputError
 from pipeline.kernels import sparse
 from pipeline.kernels.dense import BadValueError, Gaps, find_gaps, subtract, tile_length
@@ -18,7 +19,6 @@ from pipeline.prepare.filling import overlap_in_gaps
 from pipeline.prepare.regression import Design, Rows
 from pipeline.sources.source import Field
 from pipeline.store.result import Result
-from pipeline.store.schema import STATE
 
 SLICE_BYTES = 8_000_000
 

@@ -12,6 +12,7 @@ import xarray as xr
 from pipeline.applying.projector import VariableModel, reconstructed
 from pipeline.core import memory, records
 from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
+from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError, listing
 from pipeline.labels.layout import Data, Layout
 from pipeline.prepare.regression import Design, design_for
@@ -26,7 +27,6 @@ from pipeline.sources.arrays import DaskReader, NumpyReader, field_of, from_obje
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.sources.zarr_store import open_location
 from pipeline.store.result import Result, for_users
-from pipeline.store.schema import MODE
 
 _CHUNK_BYTES = 16_000_000
 _FEWEST_SAMPLES = 64  # in a chunk, so that the components are not read again for every few samples

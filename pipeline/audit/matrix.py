@@ -18,6 +18,7 @@ from pipeline.applying.projection import prepare, unmixing_of
 from pipeline.audit.blocks import Blocks
 from pipeline.core import memory
 from pipeline.core.boxes import Array
+from pipeline.core.names import MODE, STATE
 from pipeline.errors import InputError
 from pipeline.labels.layout import Data
 from pipeline.labels.selection import are_dates, labels_for, positions_of
@@ -25,7 +26,6 @@ from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Settings
 from pipeline.sources.arrays import field_of
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE, STATE
 
 SPARE_COLUMNS = 12  # of the audit's search for a missed mode
 _SMALL_BYTES = 32_000_000

@@ -14,9 +14,9 @@ from dask.base import compute
 
 from pipeline.audit.checks import Check
 from pipeline.audit.matrix import Prepared
+from pipeline.core.names import STATE, STATISTICS
 from pipeline.sources.arrays import field_of
 from pipeline.sources.source import Field
-from pipeline.store.schema import STATE, STATISTICS
 
 EPSILON = float(np.finfo(float).eps)
 _EXACT = 1e-12

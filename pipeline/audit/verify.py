@@ -11,11 +11,11 @@ from pipeline.audit.checks import Audit, Check
 from pipeline.audit.matrix import Prepared
 from pipeline.audit.modes import check_modes
 from pipeline.audit.preparation import check_preparation
+from pipeline.core.names import MODE
 from pipeline.errors import listing, require
 from pipeline.labels.layout import Data
 from pipeline.settings import Settings
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 
 def verify(result: Result, settings: Settings) -> Audit:

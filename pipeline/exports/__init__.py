@@ -3,6 +3,7 @@
 import json
 
 from pipeline.core import memory
+from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError
 from pipeline.exports.sheets import Sheet
 from pipeline.exports.writing import SUFFIXES, disk_bytes, is_table, write_table, writing_phase
@@ -10,7 +11,6 @@ from pipeline.session import open_session
 from pipeline.settings import Settings
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 __all__ = ["export_loadings", "export_scores"]
 

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Box, Grid, shape_of
+from pipeline.core.names import MODE
 from pipeline.labels.layout import spread
 from pipeline.sources.source import Field
-from pipeline.store.schema import MODE
 
 PART_BYTES = 16_000_000
 _TEXT_BYTES = 100  # of a label as a Python object

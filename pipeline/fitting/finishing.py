@@ -8,6 +8,7 @@ import scipy.linalg
 import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, whole
+from pipeline.core.names import GROUP, MODE, STATE, STATISTICS
 from pipeline.fitting.signs import Leaders, name_order
 from pipeline.labels.layout import Layout
 from pipeline.linalg.planner import Problem
@@ -19,7 +20,6 @@ from pipeline.runtime.scheduling import Runtime
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.source import Field
 from pipeline.store.result import suffixed
-from pipeline.store.schema import GROUP, MODE, STATE, STATISTICS
 from pipeline.store.sinks import Piece, Sink
 
 _ROW = "table row"  # a table has each feature's loadings, then its statistics

@@ -11,6 +11,7 @@ import xarray as xr
 from pipeline.core import memory, records
 from pipeline.core.location import storage_errors
 from pipeline.core.memory import Budget
+from pipeline.core.names import MODE, STATE
 from pipeline.core.progress import log
 from pipeline.errors import InputError, SettingsError, listing
 from pipeline.fitting import summary, updates
@@ -30,24 +31,13 @@ from pipeline.runtime.datasets import MemoryOutput, Output, StoreOutput, label_p
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
 from pipeline.solvers.base import Target
-from pipeline.sources import open_source
-from pipeline.sources.source import Request, Source
+from pipeline.sources import open_input
 from pipeline.store.result import Result, check_names, labels_of, open_result
-from pipeline.store.schema import MODE, STATE
 from pipeline.store.workspace import Workspace
 
 
-def _open(settings: Settings) -> Source:
-    with storage_errors():
-        return open_source(
-            settings.input,
-            Request(settings.variables, settings.sample_dims, None, settings.scale, settings.memory_limit),
-            settings.storage_options,
-        )
-
-
 def plan(settings: Settings) -> Plan:
-    source, caveats = _open(settings), []
+    source, caveats = open_input(settings), []
     if source.stage and settings.select:  # the samples' labels are unread, so rules on them cannot be judged
         dims = source.sample_dims or ["sample"]
         kept = {key: rule for key, rule in settings.select.items() if not updates.is_over_samples(key, source, dims)}
@@ -84,7 +74,7 @@ def _choose(
 
 
 def fit(settings: Settings) -> Result:
-    source = _open(settings)
+    source = open_input(settings)
     with open_session(source, settings, _work(settings)) as session:
         if session.workspace.is_published:
             return published(session, settings)

@@ -11,6 +11,7 @@ import xarray as xr
 
 import pipeline
 from pipeline.core.boxes import Array
+from pipeline.core.names import MODE
 from pipeline.errors import AccuracyWarning, PipelineWarning
 from pipeline.fitting.decomposition import Outcome
 from pipeline.fitting.finishing import Modes
@@ -19,7 +20,6 @@ from pipeline.linalg.planner import check_modes
 from pipeline.prepare import filling, regression
 from pipeline.store.group import as_json
 from pipeline.store.result import FORMAT_VERSION
-from pipeline.store.schema import MODE
 
 
 def modes_of(outcome: Outcome, matrix: Matrix[Any]) -> Modes:

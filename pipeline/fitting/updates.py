@@ -14,6 +14,7 @@ import xxhash
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.location import Location
 from pipeline.core.moments import Census, Mean
+from pipeline.core.names import MODE, STATE
 from pipeline.errors import InputError, PipelineWarning
 from pipeline.kernels.totals import ScatterSum
 from pipeline.labels.layout import Data
@@ -25,7 +26,6 @@ from pipeline.session import Session
 from pipeline.settings import Settings
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE, STATE
 
 _COLUMN = "matrix_column"
 _HEAD_BYTES = 1_000_000

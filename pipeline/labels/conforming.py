@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.core.boxes import Array, Positions, compact
-from pipeline.core.location import storage_errors
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.labels import variants
 from pipeline.labels.layout import Data, Layout
 from pipeline.labels.matching import match_labels
 from pipeline.labels.selection import extent, label_text, select
 from pipeline.settings import Settings
-from pipeline.sources import open_source
+from pipeline.sources import open_input
 from pipeline.sources.arrays import bare_dims
 from pipeline.sources.genotypes import VARIANT, beside
 from pipeline.sources.images import CHANNEL
-from pipeline.sources.source import Field, Request, Source
+from pipeline.sources.source import Field, Source
 
 if TYPE_CHECKING:
     from pipeline.store.result import Result
@@ -36,15 +35,10 @@ class Conformed:
 
 
 def open_like(result: Result, settings: Settings) -> Source:
-    fitted = result.settings.variables
     columns = None
     if result.dataset.attrs["kind"] == "table" and "feature" in result.dataset.coords:
         columns = tuple(map(str, result.dataset["feature"].to_numpy()))
-    with storage_errors():
-        request = Request(
-            settings.variables or fitted, result.sample_dims, columns, result.settings.scale, settings.memory_limit
-        )
-        return open_source(settings.input, request, settings.storage_options)
+    return open_input(settings, result.settings, sample_dims=result.sample_dims, features=columns)
 
 
 def conform(source: Source, result: Result, settings: Settings) -> Conformed:

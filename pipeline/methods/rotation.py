@@ -20,6 +20,7 @@ import xarray as xr
 from pipeline.analysis.modes import leading_count, require_unrotated
 from pipeline.core import memory
 from pipeline.core.boxes import Array, Axis, Box, Grid, Index
+from pipeline.core.names import MODE, OVER_MODES, STATE
 from pipeline.errors import AccuracyWarning, SettingsError, suggestion
 from pipeline.fitting.signs import Leaders, name_order
 from pipeline.runtime.datasets import CHUNK_BYTES, MemoryOutput, label_phase, table_grid, write_fields
@@ -27,7 +28,6 @@ from pipeline.session import open_session
 from pipeline.settings import Settings
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.store.result import Result, open_result
-from pipeline.store.schema import MODE, OVER_MODES, STATE
 
 METHODS = ("varimax", "promax")
 _MOST_STEPS = 5000

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError, require, suggestion
 from pipeline.plots.cells import Cells
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

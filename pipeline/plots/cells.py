@@ -12,12 +12,12 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Box, Grid
 from pipeline.core.location import storage_errors
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError
 from pipeline.labels.layout import flat_positions, spread
 from pipeline.labels.selection import are_dates
 from pipeline.sources.source import Field
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 BLOCK_CELLS = 250_000  # samples or features
 _BLOCK_VALUES = 4_000_000

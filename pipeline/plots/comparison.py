@@ -12,6 +12,7 @@ from pipeline.applying.projection import Projection, prepare
 from pipeline.applying.reconstruct import reconstruct
 from pipeline.core.boxes import Array
 from pipeline.core.location import storage_errors
+from pipeline.core.names import MODE
 from pipeline.errors import SettingsError, listing, suggestion
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.selection import labels_for, positions_of
@@ -25,7 +26,6 @@ from pipeline.settings import Settings
 from pipeline.sources.arrays import UNNAMED, field_of
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 
 class Pair(NamedTuple):

@@ -3,9 +3,9 @@
 from html import escape
 from itertools import accumulate
 
+from pipeline.core.names import MODE
 from pipeline.errors import listing
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 _MOST_ROWS = 20
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.core import progress
+from pipeline.core.names import MODE
 from pipeline.errors import PipelineError
 from pipeline.labels.conforming import open_like
 from pipeline.labels.selection import label_text
@@ -18,7 +19,6 @@ from pipeline.report import tables
 from pipeline.report.figures import Picture, picture, report_style
 from pipeline.settings import Settings
 from pipeline.store.result import Result
-from pipeline.store.schema import MODE
 
 _HALF, _WIDE = (6.2, 4.4), (11, 3.8)
 _MOST_VARIABLES = 4  # pictured for each mode

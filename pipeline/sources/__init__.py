@@ -10,8 +10,9 @@ from typing import Any
 
 import zarr
 
-from pipeline.core.location import Location
+from pipeline.core.location import Location, storage_errors
 from pipeline.errors import InputError, SettingsError, listing
+from pipeline.settings import Mathematics, Settings
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.source import Request, Source
 
@@ -33,6 +34,15 @@ _CONVERSIONS = {
     (".ped",): "plink2 --pedmap {stem} --make-bed --out {stem}",
     (".grib", ".grib2", ".grb", ".grb2"): "cdo -f nc4 copy {file} {stem}.nc",
 }
+
+
+def open_input(settings: Settings, fitted: Mathematics | None = None, **asked: Any) -> Source:
+    """The input that the settings name. `fitted` has the settings of the fit that it is to match, and `asked`
+    replaces fields of the request."""
+    like = fitted or settings
+    request = Request(settings.variables or like.variables, like.sample_dims, None, like.scale, settings.memory_limit)
+    with storage_errors():
+        return open_source(settings.input, replace(request, **asked), settings.storage_options)
 
 
 def open_source(data: Any, request: Request, storage_options: dict[str, Any] | None = None) -> Source:

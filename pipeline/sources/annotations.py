@@ -11,7 +11,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from pipeline.core.boxes import Array
-from pipeline.store.schema import RESERVED
+from pipeline.core.names import RESERVED
 
 TAKEN = frozenset((*RESERVED, "feature", "data", "zarr.json"))  # with what a converted store uses
 _LONGEST_NAME = 60  # characters, so that it fits in a file's name

@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 
 from pipeline.core.location import Location, storage_errors
+from pipeline.core.names import OVER_FEATURES, RESERVED, STATE
 from pipeline.errors import InputError
 from pipeline.labels.layout import Data
 from pipeline.settings import Mathematics
@@ -18,7 +19,6 @@ from pipeline.sources import arrays, zarr_store
 from pipeline.sources.source import Field
 from pipeline.store.group import check_name
 from pipeline.store.pinning import Pin
-from pipeline.store.schema import OVER_FEATURES, RESERVED, STATE
 
 FORMAT_VERSION = 1
 _LOADED_BYTES = 4_000_000  # of one variable; larger ones stay in the store
