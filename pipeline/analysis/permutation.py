@@ -23,8 +23,9 @@ from pipeline.core.names import MODE
 from pipeline.core.progress import display
 from pipeline.errors import SettingsError
 from pipeline.fitting.run import run
+from pipeline.labels.design import Design, Rows
 from pipeline.labels.layout import arrange
-from pipeline.prepare.regression import Design, Rows
+from pipeline.prepare import regression
 from pipeline.runtime import jobs
 from pipeline.runtime.lazy import by_place
 from pipeline.session import open_session
@@ -119,8 +120,8 @@ def _regressed(values: Array, design: Design, rows: Rows) -> Array:
     mean = values.mean(axis=0)
     values -= mean
     before = np.linalg.norm(values, axis=0)
-    fit = design.solve(rows.sums(values, np.ones(len(values), bool)))
-    rows.remove(values, fit.level, fit.slope)
+    fit = regression.solve(design, regression.sums_of(rows, values, np.ones(len(values), bool)))
+    regression.remove(rows, values, fit.level, fit.slope)
     after = np.linalg.norm(values, axis=0)
     values *= before / np.where(after > 1e-8 * before, after, np.inf)
     values += mean

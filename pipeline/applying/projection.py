@@ -12,9 +12,9 @@ from pipeline.core.boxes import Array, whole
 from pipeline.core.names import MODE
 from pipeline.errors import SettingsError
 from pipeline.labels.conforming import conform
+from pipeline.labels.design import Design, design_for
 from pipeline.labels.layout import Data
-from pipeline.prepare import filling
-from pipeline.prepare.regression import Design, design_for
+from pipeline.prepare import filling, regression
 from pipeline.runtime.jobs import Scan
 from pipeline.settings import Mathematics, Settings
 from pipeline.sources.source import Source
@@ -103,6 +103,6 @@ def remove_climatology(design: Design, scores: Array) -> Array:
     """Projection is linear, so the anomalies' scores are the scores' anomalies."""
     lines = scores.reshape(-1, scores.shape[-1]).astype(float)
     rows = design.rows(whole(scores.shape[:-1]))
-    fit = design.solve(rows.sums(np.nan_to_num(lines), ~np.isnan(lines[:, 0])))
-    rows.remove(lines, fit.level - fit.anomaly_mean, fit.slope)
+    fit = regression.solve(design, regression.sums_of(rows, np.nan_to_num(lines), ~np.isnan(lines[:, 0])))
+    regression.remove(rows, lines, fit.level - fit.anomaly_mean, fit.slope)
     return lines.reshape(scores.shape).astype(scores.dtype)

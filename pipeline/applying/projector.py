@@ -13,10 +13,11 @@ from pipeline.core.names import STATE
 from pipeline.errors import InputError
 from pipeline.kernels import sparse
 from pipeline.kernels.dense import BadValueError, Gaps, find_gaps, subtract, tile_length
+from pipeline.labels.design import Design, Rows
 from pipeline.labels.layout import Data, flat_positions
 from pipeline.linalg.operator import bad_value
+from pipeline.prepare import regression
 from pipeline.prepare.filling import overlap_in_gaps
-from pipeline.prepare.regression import Design, Rows
 from pipeline.sources.source import Field
 from pipeline.store.result import Result
 
@@ -193,7 +194,7 @@ class Projector:
         subtract(raw, model.mean, gaps, values)  # so a gap holds the mean
         level = model.baseline - model.mean
         if rows is not None:
-            rows.remove(values, level, model.slope)
+            regression.remove(rows, values, level, model.slope)
         elif level.any():
             values -= level
         holes = (gaps.columns if gaps.cells is None else gaps.cells) & model.live
@@ -299,5 +300,5 @@ def reconstructed(model: VariableModel, scores: Array, rows: Rows | None, featur
             if rows is None:
                 values += baseline
             else:
-                rows.part(lines).remove(values, -baseline, -part.slope)
+                regression.remove(rows.part(lines), values, -baseline, -part.slope)
             out[lines, run] = values

@@ -14,8 +14,8 @@ from pipeline.core import memory, records
 from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError, listing
+from pipeline.labels.design import Design, design_for
 from pipeline.labels.layout import Data, Layout
-from pipeline.prepare.regression import Design, design_for
 from pipeline.runtime.copying import copying
 from pipeline.runtime.datasets import StoreOutput, label_phase, write_fields
 from pipeline.runtime.jobs import Part, Scan

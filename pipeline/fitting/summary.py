@@ -15,9 +15,10 @@ from pipeline.core.names import MODE
 from pipeline.errors import AccuracyWarning, PipelineWarning
 from pipeline.fitting.decomposition import Outcome
 from pipeline.fitting.finishing import Modes
+from pipeline.labels import design
 from pipeline.linalg.operator import Matrix
 from pipeline.linalg.planner import check_modes
-from pipeline.prepare import filling, regression
+from pipeline.prepare import filling
 from pipeline.store.group import as_json
 from pipeline.store.result import FORMAT_VERSION
 
@@ -56,7 +57,7 @@ def attributes(outcome: Outcome, modes: Modes, matrix: Matrix[Any], fingerprint:
         "variables": {f.name: {"dims": f.dims, "dtype": f.dtype.name, "attrs": dict(f.attrs)} for f in layout.fields},
         "sample_dims": layout.sample_dims,
         "multi_indexes": dict(source.multi_indexes),
-        "regression": regression.saved(matrix.recipe.design),
+        "regression": design.saved(matrix.recipe.design),
         "shrinkage": filling.shrinkage(modes.values, matrix.total, matrix.max_rank),
         "versions": {"pca-pipeline": pipeline.__version__}
         | {each: version(each) for each in ("numpy", "xarray", "dask", "zarr")},

@@ -14,10 +14,10 @@ from pipeline.core.moments import Census
 from pipeline.errors import InputError
 from pipeline.kernels.dense import BadValueError
 from pipeline.kernels.totals import Kernel, Product, Scatter, ScatterSum, Total, Triangle
+from pipeline.labels.design import Design, design_for
 from pipeline.labels.layout import Data
+from pipeline.labels.weights import Weights
 from pipeline.linalg.panels import Panels
-from pipeline.prepare.regression import Design, design_for
-from pipeline.prepare.weights import Weights
 from pipeline.runtime.jobs import Job, Partial
 from pipeline.runtime.scheduling import Runtime
 from pipeline.settings import Mathematics

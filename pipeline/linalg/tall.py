@@ -14,6 +14,7 @@ from pipeline.kernels.totals import Kernel, Product, Scatter, Squares, Total
 from pipeline.linalg.operator import SMALLEST_SINGLE, Matrix, OutOfRangeError, Recipe
 from pipeline.matrix.features import Features, describe
 from pipeline.matrix.tall_passes import Fill, RegressionPass, ScorePass, SumPass, TallSum, Tiles
+from pipeline.prepare import regression
 from pipeline.prepare.filling import LowRank, shrinkage
 from pipeline.prepare.regression import Coefficients
 from pipeline.store.sinks import Piece, Sink
@@ -89,7 +90,7 @@ class TallMatrix(Matrix[TallKnowledge]):
         design = self.recipe.design
         assert design is not None
         job = RegressionPass(self.panels.scan, self._tiles(), design.groups)
-        coefficients = design.solve(self._run(job, "Regression", "regression"))
+        coefficients = regression.solve(design, self._run(job, "Regression", "regression"))
         self.known = self.known._replace(coefficients=coefficients, squares=None)
 
     def _sum(self, kernel: Kernel[Total], name: str) -> Total:

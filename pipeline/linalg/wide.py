@@ -10,10 +10,12 @@ from pipeline.core.moments import Census
 from pipeline.core.records import record
 from pipeline.kernels.dense import tile_length
 from pipeline.kernels.totals import Kernel, Scatter, Squares, Total
+from pipeline.labels.design import Rows
 from pipeline.linalg.operator import Matrix, Recipe
 from pipeline.matrix.wide_passes import LoadingPass, Loadings, SumPass, Tiles
+from pipeline.prepare import regression
 from pipeline.prepare.filling import DAMPING, LowRank, shrinkage
-from pipeline.prepare.regression import Rows, Sums
+from pipeline.prepare.regression import Sums
 from pipeline.store.sinks import Sink
 
 
@@ -110,10 +112,10 @@ class WideMatrix(Matrix[WideKnowledge]):
             count = int(recipe.center)
             return np.tile(live[:, None], count).astype(float), np.tile(averaging[:, None], count)
         rows = self._rows()
-        summing = rows.summing(live)
-        design = rows.sums(np.zeros((self.size, 0)), live).design
+        summing = regression.summing_matrix(rows, live)
+        design = regression.sums_of(rows, np.zeros((self.size, 0)), live).design
         # The regression is linear, so running it on the identity gives its matrix.
-        fit = recipe.design.solve(Sums(summing.toarray() - np.outer(design[:, 0], averaging), design))
+        fit = regression.solve(recipe.design, Sums(summing.toarray() - np.outer(design[:, 0], averaging), design))
         restored = 0 if recipe.center else fit.anomaly_mean if recipe.anomalies else averaging
         shapes = np.column_stack([rows.group[:, None] == np.arange(rows.groups), rows.time]) * live[:, None]
         return shapes, np.vstack([fit.level + averaging - restored, fit.slope]).T

@@ -13,10 +13,12 @@ from pipeline.core.records import record
 from pipeline.kernels import sparse
 from pipeline.kernels.dense import BadValueError, Gaps, centre, find_gaps, subtract
 from pipeline.kernels.totals import Kernel, Total
+from pipeline.labels.design import Design, Rows
 from pipeline.labels.layout import flat_positions
 from pipeline.linalg.panels import Panels
+from pipeline.prepare import regression
 from pipeline.prepare.filling import LowRank
-from pipeline.prepare.regression import Coefficients, Design, Rows, Sums
+from pipeline.prepare.regression import Coefficients, Sums
 from pipeline.runtime.jobs import Block, Job, Scan
 from pipeline.store.sinks import Piece, Sink
 
@@ -33,12 +35,12 @@ class Fill(NamedTuple):
     def filled(self, raw: Array, gaps: Array, rows: Rows | None) -> Array:
         left = raw - self.baseline
         if rows and self.coefficients:
-            rows.remove(left, self.coefficients.level, self.coefficients.slope)
+            regression.remove(rows, left, self.coefficients.level, self.coefficients.slope)
         lines = np.where(np.isnan(left) | gaps, 0, left) * self.factor
         self.modes.fill(lines, gaps)
         np.divide(lines, self.factor, out=lines, where=self.factor != 0)
         if rows and self.coefficients:
-            rows.remove(lines, -self.coefficients.level, -self.coefficients.slope)
+            regression.remove(rows, lines, -self.coefficients.level, -self.coefficients.slope)
         return np.where(gaps, lines + self.baseline, raw)
 
 
@@ -107,7 +109,7 @@ class Tiles:
             return Tile(values, padded, live, rows, gaps.census(len(raw), True, row_numbers), own)
         subtract(raw, self.mean, gaps, values)
         if rows and self.coefficients:
-            rows.remove(values, self.coefficients.level, self.coefficients.slope)
+            regression.remove(rows, values, self.coefficients.level, self.coefficients.slope)
             values[~live] = 0
             values = values.astype(self.dtype, copy=False)
         return Tile(values, None, live, rows, None, None)
@@ -170,7 +172,7 @@ class RegressionPass(Job[Sums]):
         for _, blocks in reads:
             for tile in self.tiles.of(blocks, takes_sparse=False):
                 assert tile.rows is not None
-                sums = tile.rows.sums(tile.values, tile.live)
+                sums = regression.sums_of(tile.rows, tile.values, tile.live)
                 total = sums if total is None else total.merge(sums)
         assert total is not None
         return total

@@ -14,12 +14,14 @@ from pipeline.core.records import record
 from pipeline.kernels import sparse
 from pipeline.kernels.dense import BadValueError, Gaps, centre, find_gaps, sum_of_squares
 from pipeline.kernels.totals import Kernel, Total
+from pipeline.labels.design import Rows
 from pipeline.labels.layout import flat_positions
 from pipeline.linalg.operator import Recipe
 from pipeline.linalg.panels import Panels
 from pipeline.matrix.features import Features, describe
+from pipeline.prepare import regression
 from pipeline.prepare.filling import LowRank
-from pipeline.prepare.regression import Coefficients, Rows
+from pipeline.prepare.regression import Coefficients
 from pipeline.runtime.jobs import Block, Job, Scan
 from pipeline.store.sinks import Piece, Sink
 
@@ -112,8 +114,8 @@ class Tiles:
     def _regress(self, values: Array, live: Array) -> Coefficients | None:
         if self.rows is None or self.recipe.design is None:
             return None
-        coefficients = self.recipe.design.solve(self.rows.sums(values, live))
-        self.rows.remove(values, coefficients.level, coefficients.slope)
+        coefficients = regression.solve(self.recipe.design, regression.sums_of(self.rows, values, live))
+        regression.remove(self.rows, values, coefficients.level, coefficients.slope)
         values[~live] = 0
         return coefficients
 
