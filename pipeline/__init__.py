@@ -7,9 +7,9 @@ from pipeline.errors import AccuracyWarning, PipelineError, PipelineWarning
 
 if TYPE_CHECKING:
     from pipeline.api import convert, fit, load, plan, run, verify
+    from pipeline.commands.plan import Plan
     from pipeline.estimator import PCA as PCA
     from pipeline.model import Model
-    from pipeline.plans import Plan
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # PCA is not in __all__, since it needs scikit-learn and `import *` must work without.
-_HOMES = {"Model": "model", "PCA": "estimator", "Plan": "plans"}
+_HOMES = {"Model": "model", "PCA": "estimator", "Plan": "commands.plan"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,14 +6,15 @@ from typing import Any
 
 import xarray as xr
 
-from pipeline import converting
 from pipeline.audit.checks import Audit
+from pipeline.commands import convert as converting
+from pipeline.commands import plan as planning
+from pipeline.commands.fit import Fit
+from pipeline.commands.plan import Plan
 from pipeline.core.config import is_config, read_config
 from pipeline.core.location import Location
 from pipeline.errors import SettingsError
-from pipeline.fitting import run as fitting
 from pipeline.model import Model
-from pipeline.plans import Plan
 from pipeline.settings import CONVERT, RESOURCES, TABLES, ZARR, parse
 from pipeline.store.result import open_result
 
@@ -25,17 +26,17 @@ def fit(input: Any, **settings: Any) -> Model:
 
     With `output` the result is written there and the run can resume. Without, it is held in memory.
     """
-    return Model(fitting.fit(parse({**settings, "input": input})))
+    return Model(Fit(parse({**settings, "input": input})).run())
 
 
 def run(config: _Path, **overrides: Any) -> Model:
     """Fit as a YAML file says. Keywords replace its settings."""
-    return Model(fitting.fit(parse(_configured(config, overrides))))
+    return Model(Fit(parse(_configured(config, overrides))).run())
 
 
 def plan(input: Any, **settings: Any) -> Plan:
     """How `fit` would run on this input, or `run` on this config. Only metadata and labels are read."""
-    return fitting.plan(parse(_configured(input, settings) if is_config(input) else {**settings, "input": input}))
+    return planning.plan(parse(_configured(input, settings) if is_config(input) else {**settings, "input": input}))
 
 
 def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model:

@@ -18,6 +18,10 @@ class InputError(PipelineError, ValueError):
     """The data cannot be used as it is. A rerun would fail the same way."""
 
 
+class GapError(InputError):
+    """The data has gaps, and the setting `missing` does not say what to do about them."""
+
+
 class StorageError(PipelineError):
     """A store is unreachable, full, taken or locked."""
 

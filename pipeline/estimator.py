@@ -1,5 +1,6 @@
 """`pipeline.PCA`: the same fit behind scikit-learn's interface."""
 
+from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Self
 
@@ -11,11 +12,19 @@ from dask.base import is_dask_collection
 from dask.delayed import delayed
 
 from pipeline import api
-from pipeline.core.boxes import Array, even_slices
+from pipeline.commands.moments import moments_of
+from pipeline.core.boxes import Array
 from pipeline.core.moments import Mean
-from pipeline.errors import InputError, SettingsError, require, suggestion
-from pipeline.fitting.signs import Leaders
+from pipeline.core.names import MEAN
+from pipeline.errors import GapError, InputError, SettingsError, require, suggestion
+from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.tile import BadValueError, Tile, Window
+from pipeline.kernels.totals import ScatterSum
+from pipeline.linalg.signs import Leaders
+from pipeline.linalg.solvers import SOLVERS
+from pipeline.linalg.solvers.solver import Shape
 from pipeline.model import Model
+from pipeline.prepare.centring import Centre
 
 require("sklearn", "ml")
 
@@ -24,10 +33,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_random_
 
 # The names of scikit-learn and dask-ml choose between speed and accuracy, which the planner does better.
 _SOLVERS = dict.fromkeys(("auto", "full", "randomized", "arpack"), "auto") | {"covariance_eigh": "covariance"}
-_SOLVERS |= {name: name for name in ("covariance", "tsqr", "gram", "krylov")}
+_SOLVERS |= {name: name for name in SOLVERS}
 _ACCEPTED: dict[str, Any] = {"accept_sparse": ("csr", "csc"), "dtype": (np.float64, np.float32)}
 _KEPT_FEATURES = 500  # up to so many, `fit` keeps the moments that `partial_fit` needs
-_TILE_CELLS = 2_000_000
 _HAS_GAPS = "Input X contains NaN. Impute it first, or use pipeline.fit, which handles gaps."
 
 
@@ -102,13 +110,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         asked = min(X.shape) if self.n_components is None else self.n_components
         if asked > min(X.shape):
             raise SettingsError(f"n_components={asked} is more than min(n_samples={samples}, n_features={features}).")
-        keeps = features <= _KEPT_FEATURES and settings["solver"] in ("auto", "covariance", "tsqr")
+        keeps = features <= _KEPT_FEATURES and (settings["solver"] == "auto" or _forms_moments(settings["solver"]))
         try:
             model = api.fit(X, n_components=asked, scores=False, updatable=keeps, **settings)
-        except InputError as error:
-            if "Set missing" in str(error):
-                raise InputError(_HAS_GAPS) from None
-            raise
+        except GapError:
+            raise InputError(_HAS_GAPS) from None
         dataset = model.dataset
         if (dataset.attrs["n_samples"], dataset.attrs["n_features"]) != X.shape:
             raise InputError(_HAS_GAPS)
@@ -239,6 +245,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         }
 
     def _validated(self, X: Any, reset: bool) -> Any:
+        if np.ma.is_masked(X):  # scikit-learn would drop the mask, and take what lies under it for data
+            raise InputError(_HAS_GAPS.replace("NaN", "masked values"))
         if not is_dask_collection(X):
             return validate_data(self, X, reset=reset, **_ACCEPTED)
         matrix = _lazy_matrix(X)
@@ -274,11 +282,20 @@ def _sized(X: Any) -> Any:
     return X.copy().compute_chunk_sizes() if np.isnan(X.shape[0]) else X
 
 
-def _centred_tiles(X: Any, mean: Array) -> Any:
+def _forms_moments(solver: str) -> bool:
+    return SOLVERS[solver].tall and SOLVERS[solver].costs(Shape(1, 1, 1, 8))[0].kernel.is_complete
+
+
+def _tiles(X: Any) -> Iterator[Tile]:
+    length = tile_length(X.shape[1], 8)
+    return (tile for _, tile in cut(X, Window(), np.dtype(float), length, by_rows=True, genotypes=False, sparse=False))
+
+
+def _centred_tiles(X: Any, mean: Array) -> Iterator[Array]:
     """In float64, a few rows at a time: `X @ V - mean @ V` would lose the digits of data with a large mean."""
-    X = X.tocsr() if scipy.sparse.issparse(X) else X
-    for rows in even_slices(X.shape[0], max(1, _TILE_CELLS // X.shape[1])):
-        yield (X[rows].toarray() if scipy.sparse.issparse(X) else X[rows]) - mean
+    for tile in _tiles(X):
+        Centre().apply(tile, {MEAN: mean})
+        yield tile.values
 
 
 def _shortened(root: Array) -> Array:
@@ -297,20 +314,19 @@ def _summarised(X: Any) -> _Summary:
         return whole
     features = X.shape[1]
     summary = _Summary(Mean.of_nothing(features), np.empty((0, features)))
-    for tile in _centred_tiles(X, np.zeros(features)) if X.shape[0] else ():
-        if not np.isfinite(tile).all():
-            raise InputError("Input X contains NaN or infinity. Impute it first.")
-        shift = tile[0].copy()
-        tile -= shift
-        mean = Mean(np.full(features, float(len(tile))), shift, tile.mean(axis=0))
-        summary = summary.merge(_Summary(mean, tile - mean.offset))
+    try:
+        for tile in _tiles(X) if X.shape[0] else ():
+            if tile.gaps.mask.any():
+                raise InputError(_HAS_GAPS)
+            summary = summary.merge(_Summary(tile.centre(), tile.values))
+    except BadValueError:
+        raise InputError("Input X contains infinity. Replace it first.") from None
     return summary
 
 
 def _summary_of(model: Model) -> _Summary:
-    state = model._result.state
-    mean = Mean(*state["mean_parts"].to_numpy())
-    if "triangle" in state:
-        return _Summary(mean, np.triu(state["triangle"].to_numpy()))
-    values, vectors = np.linalg.eigh(state["scatter"].to_numpy())
+    _, mean, total = moments_of(model._result)
+    if not isinstance(total, ScatterSum):
+        return _Summary(mean, np.triu(total))
+    values, vectors = np.linalg.eigh(total.matrix)
     return _Summary(mean, np.sqrt(np.maximum(values, 0))[:, None] * vectors.T)

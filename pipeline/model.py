@@ -9,18 +9,15 @@ import xarray as xr
 
 from pipeline import settings as declared
 from pipeline.analysis import features, samples, significance
-from pipeline.analysis.modes import is_rotated, require_unrotated
-from pipeline.applying.reconstruct import reconstruct
-from pipeline.applying.transform import transform
-from pipeline.core import memory
-from pipeline.core.names import MODE, STATE
+from pipeline.analysis.modes import headline, require_principal
+from pipeline.commands.export import Export
+from pipeline.commands.reconstruct import Reconstruct
+from pipeline.commands.save import Save
+from pipeline.commands.transform import Transform
+from pipeline.commands.update import Update
 from pipeline.errors import SettingsError
-from pipeline.fitting.run import update
-from pipeline.methods import rotation
-from pipeline.runtime.datasets import StoreOutput, label_phase
-from pipeline.session import open_session
-from pipeline.sources.source import Source
-from pipeline.store.result import Result, for_users, open_result
+from pipeline.methods.rotation import Rotation
+from pipeline.store.result import Result, for_users
 
 if TYPE_CHECKING:
     from pipeline.plots import Plots
@@ -46,7 +43,8 @@ class Model:
         Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.
         """
         request = declared.parse({**settings, "input": new_data}, declared.TRANSFORM, declared.ZARR + declared.TABLES)
-        return transform(self._result, request)
+        command = Transform(request, self._result)
+        return command.run() if request.output or request.scheduler or request.workers else command.lazily()
 
     def reconstruct(
         self, scores: Any = None, modes: int | Sequence[int] | None = None, **settings: Any
@@ -56,7 +54,8 @@ class Model:
         `scores` defaults to the model's own. `modes` is a count of leading modes, or a list of their numbers.
         Returns a Dataset if the fit had several variables.
         """
-        dataset = reconstruct(self._result, scores, modes, declared.parse(settings, declared.RESOURCES))
+        command = Reconstruct(declared.parse(settings, declared.RESOURCES), self._result, modes, scores)
+        dataset: xr.Dataset = command.run() if command.settings.output else command.lazily()
         variables = list(self._result.variables)
         return dataset if len(variables) > 1 else dataset[variables[0]]
 
@@ -65,8 +64,8 @@ class Model:
 
         Takes `output`, `variables`, `select`, `scores` and the resource settings.
         """
-        require_unrotated(self._result, "An update")
-        return Model(update(self._result, declared.parse({**settings, "input": new_data}, declared.UPDATE)))
+        require_principal(self._result, "An update")
+        return Model(Update(declared.parse({**settings, "input": new_data}, declared.UPDATE), self._result).run())
 
     def north(self, effective_samples: float | Literal["auto"] | None = None) -> xr.Dataset:
         """North's rule: each mode's `eigenvalue_error`, and whether it is `separated` from its neighbours.
@@ -74,7 +73,7 @@ class Model:
         Samples count as independent, unless `effective_samples` is a number, or "auto" to estimate one for each
         mode from the lag-1 autocorrelation of its scores.
         """
-        require_unrotated(self._result, "North's rule")
+        require_principal(self._result, "North's rule")
         return significance.north(self._result, effective_samples)
 
     def parallel_analysis(
@@ -105,7 +104,7 @@ class Model:
         With `output` the result is written there; without, it is held in memory. Takes the resource settings.
         """
         request = declared.parse(settings, declared.RESOURCES)
-        return Model(rotation.rotate(self._result, method, modes, power, normalize, request))
+        return Model(Rotation(request, self._result, method, modes, power, normalize).run())
 
     def patterns(self) -> xr.DataArray | xr.Dataset:
         """Each mode in the input's units, for a score of one standard deviation. A Dataset for several variables."""
@@ -144,20 +143,10 @@ class Model:
 
     def save(self, path: str | os.PathLike[str], **settings: Any) -> "Model":
         """Write a copy, and return it. Takes `overwrite` and the other resource settings."""
-        result, request = self._result, declared.parse({**settings, "output": path}, declared.RESOURCES)
+        request = declared.parse({**settings, "output": path}, declared.RESOURCES)
         if not request.output:
             raise SettingsError("save needs a path.")
-        variables = {str(name): each for name, each in result.dataset.variables.items()}
-        variables |= {f"{STATE}/{name}": each for name, each in result.state.variables.items()}
-        source = Source("the result", {}, {}, files=(result.location,) if result.location else ())
-        with open_session(source, request, "save", repeatable=False) as session:
-            runtime = session.runtime
-            runtime.threads = memory.threads_or_refuse([label_phase(variables, False)], runtime.budget, "Saving")
-            output = session.start("", 0, result.dataset.nbytes + result.state.nbytes)
-            assert isinstance(output, StoreOutput) and session.workspace.output is not None
-            output.put(variables)
-            output.publish(result.dataset.attrs, result.labels(map(str, result.dataset.dims)), groups=[STATE])
-            return Model(open_result(session.workspace.output))
+        return Model(Save(request, self._result).run())
 
     def export(
         self, path: str | os.PathLike[str], what: Literal["scores", "loadings"] = "scores", **settings: Any
@@ -166,12 +155,9 @@ class Model:
 
         Takes `overwrite` and the other resource settings.
         """
-        from pipeline import exports
-
-        if what not in ("scores", "loadings"):
-            raise SettingsError(f"Cannot export {what!r}. Choose from: scores, loadings.")
-        write = exports.export_scores if what == "scores" else exports.export_loadings
-        write(self._result, declared.parse({**settings, "output": path}, declared.RESOURCES, declared.TABLES))
+        Export(
+            declared.parse({**settings, "output": path}, declared.RESOURCES, declared.TABLES), self._result, what
+        ).run()
 
     @property
     def plot(self) -> "Plots":
@@ -186,16 +172,8 @@ class Model:
         return summary_html(self._result)
 
     def __repr__(self) -> str:
-        dataset = self._result.dataset
-        attrs, share = dataset.attrs, float(dataset["explained_variance_ratio"].sum())
-        kind = "modes"
-        if is_rotated(self._result):  # the shares of oblique modes do not add up
-            kind = f"{self._result.info('rotation')['method']} modes"
-            share = float(self._result.state["explained_variance_ratio"].sum())
-        return (
-            f"<Model: {dataset.sizes[MODE]} {kind} hold {share:.1%} of the variance of {attrs['n_samples']:,} samples "
-            f"× {attrs['n_features']:,} features{'' if attrs['converged'] else '; tolerance missed'}>"
-        )
+        missed = "" if self._result.dataset.attrs["converged"] else "; tolerance missed"
+        return f"<Model: {headline(self._result)}{missed}>"
 
 
 def _request(data: Any, settings: dict[str, Any], allowed: tuple[str, ...]) -> declared.Settings:

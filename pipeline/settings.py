@@ -63,6 +63,7 @@ def _as_period(value: Any) -> Any:
 
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 PathText = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_text)]
+SolverName = Literal["covariance", "gram", "krylov", "tsqr"]  # each is a module of linalg/solvers
 Missing = Literal["error", "mean", "drop", "iterate"]
 
 
@@ -98,9 +99,7 @@ class Mathematics(_Strict):
         None, description="First and last date of the climatology, as in '[1981, 2010]'."
     )
     detrend: bool = Field(False, description="Remove each feature's linear trend.")
-    solver: Literal["auto", "covariance", "tsqr", "gram", "krylov"] = Field(
-        "auto", description="The method; auto takes the cheapest that fits."
-    )
+    solver: Literal["auto", SolverName] = Field("auto", description="The method; auto takes the cheapest that fits.")
     tolerance: float = Field(1e-6, gt=0, lt=1, description="Relative error allowed in each eigenvalue.")
     scores: bool = Field(True, description="Compute the scores of the samples.")
     updatable: bool = Field(False, description="Keep the moments, so that update can add samples.")
@@ -139,6 +138,8 @@ class Mathematics(_Strict):
     def _consistent(self) -> Self:
         if self.base_period and not self.anomalies:
             raise ValueError("base_period needs anomalies, such as anomalies: month")
+        if self.missing == "iterate" and isinstance(self.n_components, float):
+            raise ValueError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count")
         if self.updatable and (self.anomalies or self.detrend or self.missing in ("mean", "iterate")):
             cause = "anomalies" if self.anomalies else "detrend" if self.detrend else f"missing: {self.missing}"
             raise ValueError(
@@ -194,7 +195,7 @@ _FILE_SUFFIXES = (
 
 
 def parse(
-    values: Mapping[str, Any], allowed: tuple[str, ...] | None = None, writes: tuple[str, ...] = ZARR
+    values: Mapping[str, Any], allowed: tuple[str, ...] | None = None, writes: tuple[str, ...] | None = ZARR
 ) -> Settings:
     """Validate a request. `allowed` narrows the settings, and `writes` names the formats that its output can have."""
     known = (*allowed, "input", "output") if allowed else tuple(Settings.model_fields)
@@ -208,7 +209,7 @@ def parse(
     except ValidationError as error:
         raise SettingsError(_explain(error, values)) from None
     suffix = PurePath(settings.output or "").suffix.lower()
-    if suffix in _FILE_SUFFIXES and suffix not in writes:
+    if writes and suffix in _FILE_SUFFIXES and suffix not in writes:
         raise SettingsError(f"The output cannot be a {suffix} file here. Give one that ends in {', '.join(writes)}.")
     return settings
 

@@ -6,7 +6,7 @@ import xarray as xr
 from hypothesis import settings
 
 import pipeline
-from pipeline.kernels import dense as tiles
+from pipeline.kernels import cutting
 from pipeline.linalg import planner
 from pipeline.runtime import jobs
 
@@ -20,7 +20,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(jobs, "LARGEST_BLOCK", 4000)
     monkeypatch.setattr(jobs, "SMALLEST_BLOCK", 4000)
     monkeypatch.setattr(jobs, "_FEWEST_SEGMENTS", 3)
-    monkeypatch.setattr(tiles, "_LONGEST_TILE", 7)
+    monkeypatch.setattr(cutting, "_LONGEST_TILE", 7)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import combined, score_covariance
 from pipeline.core.names import MODE
 from pipeline.settings import Settings
-from pipeline.store.result import Result, for_users, suffixed
+from pipeline.store.result import Result, for_users
+from pipeline.store.schema import suffixed
 
 
 def patterns(result: Result) -> xr.DataArray | xr.Dataset:
@@ -56,19 +57,19 @@ def _in_units(result: Result, variable: str, matrix: np.ndarray) -> xr.DataArray
 
 def _measured(result: Result, settings: Settings) -> dict[str, xr.DataArray]:
     """Each feature's covariance with the standardised scores, from the data."""
-    from pipeline.audit.matrix import Prepared
+    from pipeline.analysis.fitted import Fitted
+    from pipeline.analysis.replay import Replay
 
-    prepared = Prepared(result, unchanged_input(result, settings))
-    prepared.require_fitted_samples()
-    count, directions = prepared.n_samples, prepared.components
-    directions = directions if prepared.unmixing is None else directions @ prepared.unmixing.T
-    scores = prepared.projected(prepared.matrix, directions)
-    scores = (scores - scores.sum(axis=0).compute() / count) * prepared.live_samples[:, None]
+    fitted = Fitted(result, unchanged_input(result, settings))
+    _, centred, matrix = Replay.of(fitted)
+    count, directions = fitted.n_samples, fitted.components
+    scores = fitted.projected(matrix, directions if result.unmixing is None else directions @ result.unmixing.T)
+    scores = (scores - scores.sum(axis=0).compute() / count) * fitted.live_samples[:, None]
     spread = np.sqrt((scores**2).sum(axis=0).compute() / (count - 1))
-    covariance = (scores / np.where(spread > 0, spread, np.nan)).T @ prepared.anomalies / (count - 1)
+    covariance = (scores / np.where(spread > 0, spread, np.nan)).T @ centred / (count - 1)
     return {
         variable: _stored(result, "components", variable).copy(data=values)
-        for variable, values in prepared.blocks.by_variable(covariance).items()
+        for variable, values in fitted.blocks.by_variable(covariance).items()
     }
 
 

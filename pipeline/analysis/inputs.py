@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pipeline.commands.session import readable
 from pipeline.core.boxes import Array, Grid
 from pipeline.errors import InputError, listing
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.layout import Data, arrange
 from pipeline.labels.selection import are_dates
-from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.sources.genotypes import COUNTED
@@ -50,10 +50,6 @@ def has_changed(result: Result, source: Source) -> bool | None:
     if is_updated(result) or not named or [str(each) for each in source.origin] != named:
         return None
     return bool(source.fingerprint() != result.dataset.attrs["fingerprint"])
-
-
-def readable(source: Source, settings: Settings) -> Source:
-    return source.stage(scratch_until_exit(settings)) if source.stage else source
 
 
 def arranged(source: Source, result: Result, settings: Settings) -> Data:

@@ -5,25 +5,25 @@ from numbers import Integral
 import numpy as np
 import xarray as xr
 
-from pipeline.applying.projection import unmixing_of
 from pipeline.core.boxes import Array
 from pipeline.core.names import MODE
 from pipeline.errors import SettingsError
 from pipeline.store.result import Result
 
 
-def is_rotated(result: Result) -> bool:
-    return "rotation" in result.dataset.attrs
-
-
-def require_unrotated(result: Result, work: str) -> None:
-    if is_rotated(result):
+def require_principal(result: Result, work: str) -> None:
+    if result.method:
         raise SettingsError(f"{work} needs the principal modes, and these are rotated. Use the model before rotation.")
 
 
-def principal(result: Result, name: str) -> Array:
-    """A variable over the modes as the fit gave it, before any rotation."""
-    return (result.state if is_rotated(result) else result.dataset)[name].to_numpy()
+def headline(result: Result) -> str:
+    attrs, count = result.dataset.attrs, result.dataset.sizes[MODE]
+    share = result.principal("explained_variance_ratio").sum()  # the shares of oblique modes do not add up
+    kind = f"{result.method['method']} " if result.method else ""
+    return (
+        f"{count:,} {kind}{'mode holds' if count == 1 else 'modes hold'} {share:.1%} of the variance of "
+        f"{attrs['n_samples']:,} samples × {attrs['n_features']:,} features"
+    )
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
@@ -41,7 +41,7 @@ def leading_count(result: Result, modes: int | None) -> int:
 
 def score_covariance(result: Result) -> Array:
     """Diagonal, except after an oblique rotation."""
-    covariance, unmixing = np.diag(principal(result, "explained_variance")), unmixing_of(result)
+    covariance, unmixing = np.diag(result.principal("explained_variance")), result.unmixing
     return covariance if unmixing is None else unmixing @ covariance @ unmixing.T
 
 

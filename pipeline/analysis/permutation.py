@@ -6,29 +6,31 @@ scratch, from where whole columns are cheap to read, and each trial is an ordina
 """
 
 import math
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import xarray as xr
 
+from pipeline.analysis.fitted import Fitted
 from pipeline.analysis.inputs import unchanged_input
-from pipeline.analysis.modes import leading_count, require_unrotated, whole_number
-from pipeline.audit.blocks import computing
-from pipeline.audit.matrix import Prepared
+from pipeline.analysis.modes import leading_count, require_principal, whole_number
+from pipeline.analysis.replay import Replay
+from pipeline.commands.command import ResultCommand
+from pipeline.commands.fit import fit_data
+from pipeline.commands.session import Session
 from pipeline.core.boxes import Array, Axis, Grid, Index
 from pipeline.core.location import Location
 from pipeline.core.names import MODE
 from pipeline.core.progress import display
 from pipeline.errors import SettingsError
-from pipeline.fitting.run import run
 from pipeline.labels.design import Design, Rows
 from pipeline.labels.layout import arrange
 from pipeline.prepare import regression
 from pipeline.runtime import jobs
+from pipeline.runtime.datasets import Output
 from pipeline.runtime.lazy import by_place
-from pipeline.session import open_session
 from pipeline.settings import RESOURCES, Settings
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.store.result import Result
@@ -40,22 +42,27 @@ _HELD_BYTES = 16_000_000  # of a trial's components, which nothing reads; larger
 
 
 def parallel_analysis(result: Result, permutations: int, alpha: float, seed: int, settings: Settings) -> xr.Dataset:
-    require_unrotated(result, "Parallel analysis")
+    require_principal(result, "Parallel analysis")
     if not isinstance(alpha, Real) or not 0 < alpha < 1:
         raise SettingsError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     whole_number(f"With alpha {alpha:g}, permutations", permutations, math.ceil(1 / alpha - 1 - 1e-9))
     whole_number("seed", seed, 0)
-    prepared, count = Prepared(result, unchanged_input(result, settings)), leading_count(result, None)
+    fitted, count = Fitted(result, unchanged_input(result, settings)), leading_count(result, None)
     variance = result.dataset["explained_variance"].to_numpy()
     unit = math.sqrt(variance[0])  # keeps any data within the range of float32
     null = np.zeros((permutations, len(variance)))
     with (
-        computing(settings, prepared.phase, "Parallel analysis") as runtime,
-        open_workspace(settings, prepared.data.source.files) as workspace,
+        fitted.computing(settings, "Parallel analysis") as runtime,
+        open_workspace(settings, fitted.data.source.files) as workspace,
     ):
-        prepared.require_fitted_samples()
-        runtime.check_visible(prepared.data.source.files, {"scratch": workspace.scratch})
-        columns = _spooled(prepared, unit, workspace.spools)
+        runtime.check_visible(fitted.data.source.files, {"scratch": workspace.scratch})
+        recipe, _, matrix = Replay.of(fitted)
+        columns, live = _spooled(fitted, matrix / unit, workspace.spools), fitted.census[0]
+        regressed = None
+        if design := recipe.design:
+            boxes = [design.rows(box) for box in map(fitted.blocks.rows.box, range(fitted.blocks.rows.count))]
+            group, time, in_base = (np.concatenate([each[i] for each in boxes])[live] for i in range(3))
+            regressed = Design((), design.labels), Rows(group, time, in_base, design.groups)
         resources = {name: getattr(settings, name) for name in RESOURCES}
         if client := getattr(runtime, "client", None):  # one cluster for all the trials
             resources |= {"workers": None, "scheduler": client.scheduler.address}
@@ -65,16 +72,16 @@ def parallel_analysis(result: Result, permutations: int, alpha: float, seed: int
         trial = Settings(n_components=count, center=center, scores=False, tolerance=_TOLERANCE, **resources)
         with display.get()("Permutations", permutations) as advance:
             for number in range(permutations):
-                null[number, :count] = unit**2 * _eigenvalues(_Shuffled(columns, prepared, (seed, number)), trial)
+                found = _Trial(trial, _Shuffled(columns, live, regressed, (seed, number))).run()
+                null[number, :count] = unit**2 * found.dataset["explained_variance"].to_numpy()
                 advance()
     return _verdict(variance, null, alpha)
 
 
-def _spooled(prepared: Prepared, unit: float, folder: Location) -> Field:
-    matrix = prepared.matrix / unit
+def _spooled(fitted: Fitted, matrix: Any, folder: Location) -> Field:
     samples, features = matrix.shape
     # An uncentred feature may vary by less than float32 resolves at its mean.
-    dtype = np.dtype(np.float32 if prepared.settings.center else np.float64)
+    dtype = np.dtype(np.float32 if fitted.settings.center else np.float64)
     panels = Grid.regular(matrix.shape, (samples, min(features, jobs.LARGEST_BLOCK // (32 * samples))))
     spool = Spool(folder / "prepared", Grid(tuple(map(Axis.of_lengths, matrix.chunks))), panels, dtype)
 
@@ -82,22 +89,18 @@ def _spooled(prepared: Prepared, unit: float, folder: Location) -> Field:
         spool.put(place, block)
         return np.zeros((1, 1), bool)
 
-    da.compute(by_place("spool", write, Grid.regular(matrix.numblocks, (1, 1)), bool, matrix))
+    fitted.compute(by_place("spool", write, Grid.regular(matrix.numblocks, (1, 1)), bool, matrix))
     return spool.as_field("data", ("sample", "feature"))
 
 
 class _Shuffled(Reader):
     """The columns of the samples in use, each in an order of its own. The seed and the panel fix that order."""
 
-    def __init__(self, columns: Field, prepared: Prepared, seed: tuple[int, int]) -> None:
-        self.columns, self.seed, self.live = columns, seed, prepared.census[0]
-        self.regression: tuple[Design, Rows] | None = None
-        if prepared.settings.anomalies or prepared.settings.detrend:
-            rows = Rows(
-                prepared.group[self.live], prepared.time[self.live], prepared.in_base[self.live], prepared.groups
-            )
-            self.regression = Design((), tuple(range(prepared.groups))), rows
-        self.chunks = Grid((Axis.regular(prepared.n_samples, prepared.n_samples), columns.chunks.axes[1]))
+    def __init__(
+        self, columns: Field, live: Array, regression: tuple[Design, Rows] | None, seed: tuple[int, int]
+    ) -> None:
+        self.columns, self.live, self.regression, self.seed = columns, live, regression, seed
+        self.chunks = Grid((Axis.regular(live.sum(), live.sum()), columns.chunks.axes[1]))
         work = columns.chunks.cells * (32 if self.regression else 3 * columns.dtype.itemsize)
         self.cost = ReadCost(work + 100 * len(self.live) * bool(self.regression), seconds_per_byte=4e-9)
 
@@ -120,7 +123,7 @@ def _regressed(values: Array, design: Design, rows: Rows) -> Array:
     mean = values.mean(axis=0)
     values -= mean
     before = np.linalg.norm(values, axis=0)
-    fit = regression.solve(design, regression.sums_of(rows, values, np.ones(len(values), bool)))
+    fit = regression.solve(design, regression.Sums.of(rows, values, np.ones(len(values), bool)))
     regression.remove(rows, values, fit.level, fit.slope)
     after = np.linalg.norm(values, axis=0)
     values *= before / np.where(after > 1e-8 * before, after, np.inf)
@@ -128,12 +131,17 @@ def _regressed(values: Array, design: Design, rows: Rows) -> Array:
     return values
 
 
-def _eigenvalues(shuffled: _Shuffled, settings: Settings) -> Array:
-    columns = shuffled.columns
-    field = Field(columns.name, columns.dims, shuffled.chunks, columns.dtype, shuffled)
-    source = Source("the permuted data", {field.name: field}, {})
-    with open_session(source, settings, "permutation", repeatable=False) as session:
-        return run(session, arrange(source, settings), settings).dataset["explained_variance"].to_numpy()
+@dataclass(frozen=True)
+class _Trial(ResultCommand):
+    shuffled: _Shuffled
+
+    def source(self) -> Source:
+        columns = self.shuffled.columns
+        field = Field(columns.name, columns.dims, self.shuffled.chunks, columns.dtype, self.shuffled)
+        return Source("the permuted data", {field.name: field}, {})
+
+    def write(self, session: Session) -> Output:
+        return fit_data(session, arrange(session.source, self.settings), self.settings)
 
 
 def _verdict(variance: Array, null: Array, alpha: float) -> xr.Dataset:

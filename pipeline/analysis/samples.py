@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline.analysis.inputs import readable, unchanged_input
-from pipeline.analysis.modes import combined, leading_count, require_unrotated, score_covariance, whole_number
-from pipeline.applying.lazy_scores import lazy_scores
-from pipeline.applying.projection import prepare
-from pipeline.applying.projector import ErrorProjector
+from pipeline.analysis.inputs import unchanged_input
+from pipeline.analysis.modes import combined, leading_count, require_principal, score_covariance, whole_number
+from pipeline.commands.lazy_scores import lazy_scores
+from pipeline.commands.scoring import scoring_of
+from pipeline.commands.session import readable
 from pipeline.core.boxes import Array
 from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError, listing, require
 from pipeline.labels.conforming import open_like
-from pipeline.runtime.threads import ThreadRuntime
+from pipeline.linalg.projector import ErrorProjector
 from pipeline.settings import Settings
 from pipeline.store.result import Result, for_users
 
@@ -41,17 +41,17 @@ def hotelling(result: Result, scores: xr.DataArray | None, modes: int | None) ->
 def reconstruction_error(result: Result, modes: int | None, settings: Settings) -> xr.DataArray:
     count = leading_count(result, modes)
     if count < leading_count(result, None):
-        require_unrotated(result, "The error of only some of the modes")
+        require_principal(result, "The error of only some of the modes")
     if settings.input is None:
         source = unchanged_input(result, settings).source
     else:
         source = readable(open_like(result, settings), settings)
-    projection = prepare(source, result, settings, count)
-    projection = replace(projection, projector=ErrorProjector(projection.projector))
-    errors = lazy_scores(projection, ThreadRuntime(settings.memory_limit).budget)[..., 0]
-    labels = xr.Coordinates({name: each for name, each in projection.labels.items() if name != MODE}, indexes={})
+    scoring = scoring_of(source, result, settings, count)
+    scoring = replace(scoring, projector=ErrorProjector(scoring.projector))
+    errors = lazy_scores(scoring, settings.memory_limit)[..., 0]
+    labels = xr.Coordinates({name: each for name, each in scoring.labels.items() if name != MODE}, indexes={})
     name = "reconstruction_error"
-    return for_users(xr.Dataset({name: (projection.dims[:-1], errors)}, labels, projection.dataset_attrs))[name]
+    return for_users(xr.Dataset({name: (scoring.dims[:-1], errors)}, labels, scoring.dataset_attrs))[name]
 
 
 def clusters(result: Result, n_clusters: int, scores: xr.DataArray | None, modes: int | None, seed: int) -> xr.Dataset:

@@ -28,7 +28,7 @@ def north(result: Result, effective_samples: float | str | None = None) -> xr.Da
         raise SettingsError(
             f"effective_samples must be 'auto' or a number from 1 to {count:,}, not {effective_samples!r}."
         )
-    error = variance * np.sqrt(2 / samples) * (np.nan if "rotation" in result.dataset.attrs else 1)
+    error = variance * np.sqrt(2 / samples) * (np.nan if result.method else 1)
     # The next eigenvalue is unknown, but no larger than all the variance that is left.
     left = max(float(result.dataset["total_variance"]) - variance.sum(), 0)
     gaps = -np.diff(variance, prepend=np.inf, append=left)

@@ -6,15 +6,17 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import compute
 
-from pipeline.analysis.modes import principal, score_covariance
+from pipeline.analysis.fitted import SPARE_COLUMNS
+from pipeline.analysis.modes import score_covariance
 from pipeline.audit.checks import Check
-from pipeline.audit.matrix import SPARE_COLUMNS, Prepared
+from pipeline.audit.matrix import Prepared
 from pipeline.audit.preparation import EPSILON, Sizes
 from pipeline.core.boxes import Array
 from pipeline.errors import require
-from pipeline.methods.rotation import signs_by_rule
+from pipeline.linalg.signs import signs_by_rule
+from pipeline.methods.method import component_tables
+from pipeline.runtime.threads import ThreadRuntime
 from pipeline.store.result import Result
 
 _POWER_STEPS = 6
@@ -25,9 +27,9 @@ _DASK_ML_BYTES = 200_000_000  # of importing it
 def check_modes(prepared: Prepared, sizes: Sizes, spare_bytes: int) -> Iterator[Check]:
     result, matrix, components = prepared.result, prepared.matrix, prepared.components
     attrs, tolerance, divisor = result.dataset.attrs, result.settings.tolerance, max(prepared.n_samples - 1, 1)
-    variance = principal(result, "explained_variance")
+    variance = result.principal("explained_variance")
     scores = prepared.projected(matrix, components)
-    gram, rayleigh, residual, score_error = compute(
+    gram, rayleigh, residual, score_error = prepared.compute(
         components.T @ components,
         (scores**2).sum(axis=0) / divisor,
         da.sqrt((((matrix.T @ scores / divisor - components * variance) / variance[0]) ** 2).sum(axis=0)) * variance[0],
@@ -36,7 +38,7 @@ def check_modes(prepared: Prepared, sizes: Sizes, spare_bytes: int) -> Iterator[
     yield Check.within("orthonormality", np.abs(gram - np.eye(len(gram))).max(), 1e-10, "largest entry of VᵀV − I")
 
     # A result that admits to missing its tolerance is held to what it claims instead.
-    claimed = tolerance if attrs["converged"] else max(tolerance, np.nanmax(principal(result, "error_estimate")))
+    claimed = tolerance if attrs["converged"] else max(tolerance, np.nanmax(result.principal("error_estimate")))
     filled = result.settings.missing == "iterate" and prepared.census[1] > 0
     allowed = claimed * (20 if filled else 2)
     real, spread = variance > 0, np.sqrt(np.abs(variance))
@@ -64,8 +66,11 @@ def check_modes(prepared: Prepared, sizes: Sizes, spare_bytes: int) -> Iterator[
     elif "scores" in result.dataset:
         yield Check("scores", "skipped", "an update keeps only the scores of its last batch")
     if "parent" not in attrs:  # an update keeps its parent's signs
-        yield Check.that("signs", (signs_by_rule(result, np.eye(len(variance))) > 0).all(), "follow the rule")
-    if prepared.unmixing is not None:
+        runtime = ThreadRuntime(None)
+        runtime.threads = 1
+        signs = signs_by_rule(component_tables(result), np.eye(len(variance)), runtime)
+        yield Check.that("signs", (signs > 0).all(), "follow the rule")
+    if prepared.result.unmixing is not None:
         yield _check_rotation(prepared)
 
     # Whatever the kept modes lack of their true variance is left in the remainder.
@@ -83,7 +88,7 @@ def _score_error(prepared: Prepared, scores: Any, sizes: Sizes) -> Any:
     if not prepared.has_scores:
         return 0
     stored, live = prepared.blocks.over_samples(prepared.result.field("scores")), prepared.live_samples[:, None]
-    expected = scores if prepared.unmixing is None else scores @ prepared.unmixing.T
+    expected = scores if prepared.result.unmixing is None else scores @ prepared.result.unmixing.T
     beyond = da.where(
         live, da.maximum(abs(stored - expected) - sizes.rounding, 0), da.where(da.isnan(stored), 0, np.inf)
     )
@@ -91,8 +96,8 @@ def _score_error(prepared: Prepared, scores: Any, sizes: Sizes) -> Any:
 
 
 def _check_claims(result: Result, measured: Array, allowed: Array, filled: bool) -> Check:
-    attrs, variance = result.dataset.attrs, principal(result, "explained_variance")
-    errors, residuals = (principal(result, name) for name in ("error_estimate", "residual"))
+    attrs, variance = result.dataset.attrs, result.principal("explained_variance")
+    errors, residuals = (result.principal(name) for name in ("error_estimate", "residual"))
     real = np.arange(len(variance)) < attrs["rank"]
     meets = (errors[real] <= result.settings.tolerance).all()
     holds = (
@@ -100,7 +105,7 @@ def _check_claims(result: Result, measured: Array, allowed: Array, filled: bool)
         and np.array_equal(variance > 0, real)
         and np.isnan([errors[~real], residuals[~real]]).all()
         and (errors[real] > 0).all()
-        and (meets if attrs["converged"] else not meets or "rotation" in attrs)  # which may have dropped the miss
+        and (meets if attrs["converged"] else not meets or bool(result.method))  # which may have dropped the miss
         and ((residuals >= 0) & (residuals <= allowed))[real].all()
         and (filled or (measured <= 10 * residuals + errors)[real].all())
     )
@@ -111,7 +116,7 @@ def _check_claims(result: Result, measured: Array, allowed: Array, filled: bool)
 def _inconsistency(result: Result) -> float:
     total, divisor = float(result.dataset["total_variance"]), result.dataset.attrs["n_samples"] - 1
     errors = []
-    for holder in (result.dataset, result.state)[: 1 + ("rotation" in result.dataset.attrs)]:
+    for holder in (result.dataset, result.state)[: 1 + bool(result.method)]:
         variance, singular = holder["explained_variance"].to_numpy(), holder["singular_values"].to_numpy()
         implied = [holder["explained_variance_ratio"].to_numpy() * total, singular * np.abs(singular) / divisor]
         errors.append(np.abs(implied - variance) / np.maximum(variance, 1e-100 * variance[0]))
@@ -134,7 +139,7 @@ def _largest_left(prepared: Prepared, unit: float, spare_bytes: int) -> float:
     matrix, components = prepared.matrix / unit, prepared.components
     if _COPIES * matrix.nbytes + _DASK_ML_BYTES > spare_bytes:
         return _largest_left_in_passes(prepared, matrix, components)
-    matrix, components = compute(matrix, components)
+    matrix, components = prepared.compute(matrix, components)
     matrix -= matrix @ components @ components.T
     # In one graph the powers are not normalised, and this keeps them within range.
     size = np.linalg.norm(matrix)
@@ -151,7 +156,7 @@ def _largest_left_in_passes(prepared: Prepared, matrix: Any, components: Any) ->
     image = np.random.default_rng(0).standard_normal((matrix.shape[1], min(SPARE_COLUMNS, *matrix.shape)))
     for _ in range(_POWER_STEPS):
         basis = da.from_array(np.linalg.qr(image)[0], chunks, name=False)
-        directions = (basis - components @ (components.T @ basis)).persist()
-        image = (matrix.T @ prepared.projected(matrix, directions)).persist()
-        image = (image - components @ (components.T @ image)).compute()
+        directions = (basis - components @ (components.T @ basis)).persist(**prepared.scheduler)
+        image = (matrix.T @ prepared.projected(matrix, directions)).persist(**prepared.scheduler)
+        image = (image - components @ (components.T @ image)).compute(**prepared.scheduler)
     return float(np.linalg.norm(image, 2))

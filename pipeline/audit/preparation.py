@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 import xarray as xr
-from dask.base import compute
 
 from pipeline.audit.checks import Check
 from pipeline.audit.matrix import Prepared
@@ -51,7 +50,7 @@ def check_preparation(prepared: Prepared) -> tuple[list[Check], Sizes]:
         lazy["moments"] = (_moments(prepared, statistics.size), accuracy, "kept for updates; along random directions")
     squares = (prepared.matrix**2).sum() / max(count - 1, 1)
     means = ((statistics.size * prepared.factor) ** 2).sum()
-    measured, squares, means, features = compute(
+    measured, squares, means, features = prepared.compute(
         {name: each[0] for name, each in lazy.items()}, squares, means, prepared.live_features.sum()
     )
     counted = (count, features) == (attrs["n_samples"], attrs["n_features"])
@@ -92,8 +91,9 @@ class _Statistics:
         self.baseline = da.nan_to_num(prepared.stored(f"{STATE}/baseline"))
         self.size = abs(prepared.mean) + abs(self.baseline).max(axis=0) + self.spread
         self.where = prepared.live_features
-        if self.settings.missing == "iterate":  # the modes do not tell how a feature without weight was filled
-            self.where = self.where & ((prepared.factor != 0) | ~da.isnan(prepared.raw).any(axis=0))
+        if self.settings.missing != "mean":  # a feature without weight may have gaps, whose fill nothing records
+            complete = ~(da.isnan(prepared.raw) & prepared.live_samples[:, None]).any(axis=0)
+            self.where = self.where & ((prepared.factor != 0) | complete)
 
     def _excess(self, found: Any, expected: Any, where: Any = True) -> Any:
         return _excess(found, expected, self.spread, self.where & where, 32 * EPSILON * self.size)
@@ -105,24 +105,28 @@ class _Statistics:
         prepared, settings = self.prepared, self.settings
         if not (settings.anomalies or settings.detrend):
             return self._excess(self.baseline[0], prepared.mean * settings.center)
-        live, group, time, groups = prepared.census[0], prepared.group, prepared.time, prepared.groups
-        base = live & prepared.in_base
-        members, in_base = (np.bincount(group, each, groups) for each in (live, base))
-        mean_time, base_time = (
-            np.bincount(group, each * time, groups) / np.maximum(size, 1)
-            for each, size in ((live, members), (base, in_base))
-        )
-        within = live * (time - mean_time[group])
-        varies = within @ within > 1e-12 * (live * time) @ time
-        slope = prepared.by_rows(within / (within @ within if varies else np.inf)) @ prepared.centred
-        belongs = prepared.by_rows(np.where(base, group, -1))[None, :] == np.arange(groups)[:, None]
-        level = belongs.astype(float) @ prepared.centred / np.maximum(in_base, 1)[:, None] - base_time[:, None] * slope
-        left = self.offset - (slope * (live @ time) + members @ level) / self.count  # the anomalies' own mean
+        live, time, present = prepared.census[0], prepared.by_rows(prepared.time), prepared.present.astype(float)
+        belongs = prepared.by_rows(prepared.group)[None, :] == np.arange(prepared.groups)[:, None]
+
+        def means(cells: Any) -> tuple[Any, Any, Any]:
+            """Of each group and feature: the count of values, their mean, and their mean time."""
+            count = cells @ present
+            return count, *(each / da.maximum(count, 1) for each in (cells @ prepared.centred, cells * time @ present))
+
+        members, mean, mean_time = means(belongs.astype(float))
+        in_base, base_mean, base_time = means((belongs & prepared.by_rows(prepared.in_base)).astype(float))
+        time_squares = time**2 @ present
+        spread = time_squares - (members * mean_time**2).sum(axis=0)
+        covariance = time @ prepared.centred - (members * mean_time * mean).sum(axis=0)
+        slope = covariance / da.where(spread > 1e-12 * time_squares, spread, np.inf)
+        level = da.where(in_base > 0, base_mean - base_time * slope, mean - mean_time * slope)
+        # The anomalies' own mean.
+        left = (members * (mean - mean_time * slope - level)).sum(axis=0) / da.maximum(members.sum(axis=0), 1)
         restored = 0 if settings.center else left if settings.anomalies else prepared.mean + self.offset
-        worst = self._excess(self.baseline, prepared.mean + level + left - restored, (members > 0)[:, None])
+        worst = self._excess(self.baseline, prepared.mean + level + left - restored, members > 0)
         if not settings.detrend:
             return worst
-        span = np.abs(time[live]).max(initial=0)
+        span = np.abs(prepared.time[live]).max(initial=0)
         return da.maximum(worst, self._excess(prepared.stored(f"{STATE}/slope")[0] * span, slope * span))
 
     def std(self) -> Any:
@@ -184,8 +188,11 @@ def _moments(prepared: Prepared, size: Any) -> Any:
             fields[field.name] = field_of(field.name, xr.Variable(("_", *layout.feature_dims(field)), values))
         return prepared.blocks.over_features(fields.__getitem__)
 
-    std = np.concatenate([prepared.result.field("feature_std", field.name).read().ravel() for field in layout.fields])
-    probes = np.random.default_rng(0).standard_normal((4, len(std))) / np.where(std > 0, std, np.inf)
+    std, weight = (
+        np.concatenate([prepared.result.field(f"feature_{name}", each).read().ravel() for each in layout.names])
+        for name in ("std", "weight")
+    )
+    probes = np.random.default_rng(0).standard_normal((4, len(std))) / np.where((std > 0) & (weight != 0), std, np.inf)
     if "triangle" in state:
         kept = np.sum((probes @ np.triu(state["triangle"].to_numpy()).T) ** 2, axis=1)
     else:
@@ -196,4 +203,4 @@ def _moments(prepared: Prepared, size: Any) -> Any:
         abs(shift + offset - prepared.mean) / da.maximum(size, 1e-150), abs(samples - prepared.n_samples)
     )
     scale = np.full(1, prepared.n_samples * len(std))
-    return da.maximum(_excess(found, kept, scale, True), da.where(prepared.live_features, wrong, 0).max())
+    return da.maximum(_excess(found, kept, scale, True), da.where(prepared.factor != 0, wrong, 0).max())

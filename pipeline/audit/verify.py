@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from pipeline.analysis.inputs import arranged, has_changed, is_updated, open_fitted, same_labels
-from pipeline.audit.blocks import computing
 from pipeline.audit.checks import Audit, Check
 from pipeline.audit.matrix import Prepared
 from pipeline.audit.modes import check_modes
@@ -28,11 +27,11 @@ def verify(result: Result, settings: Settings) -> Audit:
         fingerprint = Check.that("fingerprint", not changed, "the input's files have the same names, sizes and times")
     data = arranged(source, result, settings)
     prepared = Prepared(result, data)
-    with computing(settings, prepared.phase, "The audit") as runtime, warnings.catch_warnings():
+    with prepared.computing(settings, "The audit") as runtime, warnings.catch_warnings():
         # Damage shows as NaN or infinity, which fails its check.
         warnings.filterwarnings("ignore", "invalid value|overflow|divide by zero", RuntimeWarning)
         runtime.check_visible(data.source.files, {})
-        spare = runtime.budget.memory_bytes - prepared.phase.peak(1, bool(runtime.budget.workers))
+        spare = runtime.budget.memory_bytes - prepared.footprint.peak(1, bool(runtime.budget.workers))
         preparation, sizes = check_preparation(prepared)
         return Audit((fingerprint, _check_labels(result, data), *preparation, *check_modes(prepared, sizes, spare)))
 

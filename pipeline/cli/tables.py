@@ -35,7 +35,7 @@ def summary(model: "Model") -> dict[str, Any]:
         "cumulative_ratio": list(accumulate(modes["explained_variance_ratio"])),
         **{name: json.loads(dataset.attrs[name]) for name in ("input", "sample_dims", "settings", "versions")},
         "variables": list(model._result.variables),
-        "rotation": json.loads(dataset.attrs.get("rotation", "null")),
+        "rotation": model._result.method,
     }
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic behind `memory_limit`."""
+"""The arithmetic behind `memory_limit`. Each pass states its footprint, and every command adds them up here."""
 
 import math
 from collections.abc import Sequence
@@ -29,13 +29,14 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Phase:
-    """One step of a run, in bytes of one process."""
+class Footprint:
+    """The memory of one pass, or of other work between passes, in bytes of one process."""
 
     task: int = 0  # of each running fold
-    partial: int = 0
+    partial: int = 0  # of one segment's result
     shared: int = 0  # once in each process that runs tasks
-    client: int = 0
+    client: int = 0  # in the process that drives the run
+    resident: int = 0  # in every process: the libraries that read the input
 
     def peak(self, threads: int, on_cluster: bool) -> int:
         # Those being folded or awaiting their turn, the running total, and the merge that replaces it.
@@ -45,17 +46,17 @@ class Phase:
         tasks = self.shared + threads * (self.task + _THREAD_BYTES * bool(self.task)) + partials * self.partial
         if on_cluster:
             client = self.client + 2 * (self.partial + self.shared)
-            return PROCESS_BYTES + _DISTRIBUTED_BYTES + max(tasks + self.shared, client)
-        return PROCESS_BYTES + tasks + self.client
+            return PROCESS_BYTES + _DISTRIBUTED_BYTES + self.resident + max(tasks + self.shared, client)
+        return PROCESS_BYTES + self.resident + tasks + self.client
 
 
-def peak(phases: Sequence[Phase], threads: int, budget: Budget) -> int:
-    return max(phase.peak(threads, bool(budget.workers)) for phase in phases)
+def peak(footprints: Sequence[Footprint], threads: int, budget: Budget) -> int:
+    return max(each.peak(threads, bool(budget.workers)) for each in footprints)
 
 
-def threads_within(phases: Sequence[Phase], budget: Budget) -> int:
-    """The most folds at once that keep the promise, or 0."""
-    fitting = (n for n in range(budget.threads, 0, -1) if peak(phases, n, budget) <= budget.memory_bytes)
+def threads_within(footprints: Sequence[Footprint], budget: Budget) -> int:
+    """The most folds at once that stay within the limit, or 0."""
+    fitting = (n for n in range(budget.threads, 0, -1) if peak(footprints, n, budget) <= budget.memory_bytes)
     return next(fitting, 0)
 
 
@@ -72,7 +73,7 @@ def refusal(needed: int, budget: Budget, work: str, cause: str = "") -> Resource
     )
 
 
-def threads_or_refuse(phases: Sequence[Phase], budget: Budget, work: str) -> int:
-    if threads := threads_within(phases, budget):
+def threads_or_refuse(footprints: Sequence[Footprint], budget: Budget, work: str) -> int:
+    if threads := threads_within(footprints, budget):
         return threads
-    raise refusal(peak(phases, 1, budget), budget, work)
+    raise refusal(peak(footprints, 1, budget), budget, work)

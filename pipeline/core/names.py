@@ -2,6 +2,12 @@
 
 MODE, GROUP, STATE = "mode", "regression_group", "state"
 OVER_MODES = ("explained_variance", "explained_variance_ratio", "singular_values", "error_estimate", "residual")
-STATISTICS = ("feature_mean", "feature_std", "feature_scale", "feature_weight")
+MEAN, STD, SCALE, WEIGHT = STATISTICS = ("feature_mean", "feature_std", "feature_scale", "feature_weight")
 OVER_FEATURES = ("components", *STATISTICS)
 RESERVED = (MODE, GROUP, STATE, "scores", "total_variance", "mode_shift", *OVER_MODES, *OVER_FEATURES)
+
+# Over the features too, in the subgroup that users need not look at.
+FACTOR, BASELINE, SLOPE = f"{STATE}/factor", f"{STATE}/baseline", f"{STATE}/slope"
+ANOMALY_MEAN = f"{STATE}/anomaly_mean"
+RECENTRED_MEAN, RECENTRED_STD = f"{STATE}/recentred_mean", f"{STATE}/recentred_std"
+LEADING_DIMS = {"components": MODE, BASELINE: GROUP}  # the others hold one number a feature

@@ -19,7 +19,7 @@ _CLASSES: dict[str, type] = {}
 
 
 def record(cls: _Class) -> _Class:
-    """Let this NamedTuple be saved. Its fields are numbers, text, arrays, tuples and other records."""
+    """Let this NamedTuple be saved. Its fields are numbers, text, arrays, tuples, dicts and other records."""
     _CLASSES[cls.__name__] = cls
     return cls
 
@@ -32,6 +32,8 @@ def _outline(item: Any, arrays: list[Array]) -> Any:
         stored = item.T if transposed else item
         arrays.append(np.ascontiguousarray(stored).reshape(-1).view(np.uint8))
         return {"dtype": item.dtype.str, "shape": stored.shape, "transposed": transposed}
+    if isinstance(item, dict):
+        return {"names": {name: _outline(each, arrays) for name, each in item.items()}}
     if isinstance(item, tuple | list):
         return {"class": type(item).__name__, "items": [_outline(each, arrays) for each in item]}
     return item.item() if isinstance(item, np.generic) else item
@@ -43,6 +45,8 @@ def _rebuild(item: Any, read_array: Callable[[list[int], np.dtype[Any]], Array])
     if "dtype" in item:
         array = read_array(item["shape"], np.dtype(item["dtype"]))
         return array.T if item["transposed"] else array
+    if "names" in item:
+        return {name: _rebuild(each, read_array) for name, each in item["names"].items()}
     items = [_rebuild(each, read_array) for each in item["items"]]
     return _CLASSES[item["class"]](*items) if item["class"] in _CLASSES else tuple(items)
 

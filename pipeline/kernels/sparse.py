@@ -1,11 +1,14 @@
-"""A sparse tile that is centred without being filled in, so that its cost follows the non-zeros."""
+"""A sparse tile. All zeros of a feature are prepared to one number, so the cost follows the stored values."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.core.moments import Mean
+from pipeline.kernels.gaps import Gaps
+from pipeline.kernels.tile import Tile, Window
 
 
 def stays_sparse(block: Any, genotypes: bool) -> bool:
@@ -16,16 +19,6 @@ def stays_sparse(block: Any, genotypes: bool) -> bool:
     return bool(((values >= 0) & (values <= 2)).all() if genotypes else np.isfinite(values.sum(dtype=float)))
 
 
-def mean_of(block: Any) -> Mean:
-    rows, features = block.shape
-    columns = _lines(block, axis=1)
-    shift = np.bincount(columns, block.data, features) / rows
-    # A second sweep repairs the first one's rounding, so that a constant is found to be one.
-    left = np.bincount(columns, block.data - shift[columns], features)
-    left = left - (rows - np.bincount(columns, minlength=features)) * shift
-    return Mean(np.full(features, float(rows)), shift, left / rows)
-
-
 def _lines(block: Any, axis: int) -> Array:
     """Each stored value's position along this axis."""
     if (block.format == "csr") == (axis == 1):
@@ -33,35 +26,27 @@ def _lines(block: Any, axis: int) -> Array:
     return np.repeat(np.arange(block.shape[axis]), np.diff(block.indptr))
 
 
-class CentredSparse:
+class Shifted(NamedTuple):
     """`block - outer(left, right)`, where one of the two vectors is all ones."""
 
-    def __init__(self, block: Any, left: Array, right: Array) -> None:
-        self.block, self.left, self.right = block, left, right
-
-    @classmethod
-    def of(cls, block: Any, mean: Array, dtype: np.dtype[Any]) -> Self:
-        return cls(block.astype(dtype, copy=False), np.ones(block.shape[0]), mean)
-
-    def __len__(self) -> int:
-        return len(self.left)
+    block: Any
+    left: Array
+    right: Array
 
     @property
-    def T(self) -> "CentredSparse":
-        return CentredSparse(self.block.T, self.right, self.left)
+    def T(self) -> "Shifted":
+        return Shifted(self.block.T, self.right, self.left)
+
+    def astype(self, dtype: np.dtype[Any], copy: bool) -> "Shifted":
+        return self._replace(block=self.block.astype(dtype, copy=copy))
 
     def __matmul__(self, other: Array) -> Array:
         product: Array = self.block @ other
         product -= np.outer(self.left, self.right.astype(other.dtype) @ other)
         return product
 
-    def shifted_and_scaled(self, shift: Array, factors: Array) -> "CentredSparse":
-        data = self.block.data * factors.astype(self.block.dtype)[_lines(self.block, axis=1)]
-        block = type(self.block)((data, self.block.indices, self.block.indptr), shape=self.block.shape)
-        return CentredSparse(block, self.left, (self.right - shift) * factors)
-
     def sum_of_squares(self) -> Array:
-        """Of each column: the stored cells as they are, and the rest as the mean alone."""
+        """Of each column: its stored cells one by one, and the others together."""
         columns, size = _lines(self.block, axis=1), len(self.right)
         if (self.left == 1).all():
             stored = self.block.data - self.right[columns]
@@ -72,3 +57,68 @@ class CentredSparse:
             rest = self.left @ self.left - np.bincount(columns, left**2, size)
         squares: Array = np.bincount(columns, np.square(stored, out=stored), size) + rest * self.right**2
         return squares
+
+
+class SparseTile(Tile):
+    values: Shifted
+
+    def __init__(self, block: Any, dtype: np.dtype[Any], window: Window) -> None:
+        rows, columns = block.shape
+        self.values, self.dtype, self.window = Shifted(block, np.ones(rows), np.zeros(columns)), dtype, window
+        self.gaps, self.live = Gaps(np.zeros(columns, bool), None), np.ones(rows, bool)
+
+    def _set(self, data: Array, right: Array) -> None:
+        block, left, _ = self.values
+        self.values = Shifted(type(block)((data, block.indices, block.indptr), shape=block.shape), left, right)
+
+    def refuse(self, is_bad: Callable[[Array], Array], message: str) -> None:
+        block = self.values.block
+        if (bad := is_bad(block.data)).any():
+            first = bad.argmax()
+            raise self.window.bad_value(_lines(block, 0)[first], _lines(block, 1)[first], block.data[first], message)
+
+    def map(self, function: Callable[[Array], object]) -> None:
+        block, _, right = self.values
+        columns = _lines(block, axis=1)
+        stored, zeros = block.data - right[columns], -right
+        function(stored)
+        function(zeros)
+        self._set(stored - zeros[columns], -zeros)
+
+    def _shift_full_columns(self) -> None:
+        """Subtract a value of its own from each column without zeros, such as one of timestamps.
+
+        Its mean may dwarf its spread, and taking it from the products instead would cancel all their digits.
+        """
+        block, left, right = self.values
+        if block.format == "csr":  # a few rows tell whether it is worth a sweep
+            some = block[np.linspace(0, len(left) - 1, 8).astype(int)].toarray().astype(float)
+            if not (np.ptp(some, axis=0) < 0.1 * np.abs(some[0])).any():
+                return
+        elif np.diff(block.indptr).max() < len(left):
+            return
+        columns = _lines(block, axis=1)
+        shift = np.where(np.bincount(columns, minlength=len(right)) == len(left), block[[0]].toarray()[0], 0.0)
+        self._set(block.data - shift[columns], right - shift)
+
+    def centre(self) -> Mean:
+        self._shift_full_columns()
+        block, left, right = self.values
+        rows, columns = len(left), _lines(block, axis=1)
+        mean = np.bincount(columns, block.data, len(right)) / rows
+        self.values = Shifted(block, left, mean)
+        return Mean(np.full(len(right), float(rows)), -right, mean)
+
+    def subtract(self, mean: Array) -> None:
+        self._shift_full_columns()
+        self.values = self.values._replace(right=self.values.right + mean)
+
+    def scale(self, offset: Any, factor: Any) -> None:
+        block, _, right = self.values
+        data = block.data
+        if np.any(factor != 1):
+            data = np.multiply(data, factor.astype(self.dtype)[_lines(block, axis=1)], dtype=self.dtype)
+        self._set(data, (right + offset) * factor)
+
+    def squares(self) -> Array:
+        return self.values.sum_of_squares()

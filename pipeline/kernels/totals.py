@@ -15,14 +15,20 @@ Total = TypeVar("Total")
 
 
 class Kernel(ABC, Generic[Total]):
-    """A function of AᵀA, so neither the order of A's rows nor a rotation of them changes it."""
+    """Sums something that depends on AᵀA alone, so A's rows may come in any order and any grouping."""
 
     title: str
     takes_sparse = False
-    repeats = False  # as a step of an iteration
+    square = False  # each tile sweeps a total of size × size
+    is_complete = False  # the total holds all of AᵀA, so an update can go on from it
+    width = 0  # the columns of the block that A is multiplied by, in a step of an iteration
 
     @abstractmethod
     def total_bytes(self, size: int) -> int: ...
+
+    def work_bytes(self, size: int, sparse: bool) -> int:
+        """Of the temporaries of `add`."""
+        return 0
 
     @abstractmethod
     def start(self, size: int) -> Total: ...
@@ -96,10 +102,13 @@ class Scatter(Kernel[ScatterSum]):
     and again, twenty times worse than others. So it is measured, on the diagonal.
     """
 
-    title = "Products"
+    title, square, is_complete = "Products", True, True
 
     def total_bytes(self, size: int) -> int:
         return 8 * lapack.packed_size(size)
+
+    def work_bytes(self, size: int, sparse: bool) -> int:
+        return 4 * lapack.packed_size(size)
 
     def start(self, size: int) -> ScatterSum:
         return ScatterSum(np.zeros(lapack.packed_size(size)), np.zeros((2, size)))
@@ -136,11 +145,14 @@ class Scatter(Kernel[ScatterSum]):
 class Triangle(Kernel[Array]):
     """The R of A = QR, as in TSQR (Demmel, Grigori, Hoemmen and Langou, 2012). Q is never formed."""
 
-    title = "QR factors"
+    title, is_complete = "QR factors", True
     _ROWS = 512  # at a time, to stay in cache
 
     def total_bytes(self, size: int) -> int:
         return 8 * size * size
+
+    def work_bytes(self, size: int, sparse: bool) -> int:
+        return 8 * size * (size + 600)
 
     def start(self, size: int) -> Array:
         return np.zeros((size, size), order="F")
@@ -172,13 +184,16 @@ class ProductSum(NamedTuple):
 class Product(Kernel[ProductSum]):
     """Aᵀ(AQ), in one read."""
 
-    title, takes_sparse, repeats = "Krylov step", True, True
+    title, takes_sparse = "Krylov step", True
 
     def __init__(self, block: Array, with_squares: bool) -> None:
-        self.block, self.with_squares = block, with_squares
+        self.block, self.with_squares, self.width = block, with_squares, block.shape[1]
 
     def total_bytes(self, size: int) -> int:
         return 8 * self.block.size
+
+    def work_bytes(self, size: int, sparse: bool) -> int:
+        return 8 * self.block.size * (3 if sparse else 1)
 
     def start(self, size: int) -> ProductSum:
         return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None)

@@ -33,6 +33,10 @@ class Layout:
         return tuple(self.fields[0].sizes[dim] for dim in self.sample_dims)
 
     @property
+    def names(self) -> list[str]:
+        return [field.name for field in self.fields]
+
+    @property
     def n_samples(self) -> int:
         return math.prod(self.sample_shape)
 

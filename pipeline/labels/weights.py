@@ -35,6 +35,11 @@ class Weights:
             box = tuple(slice(0, run.stop - run.start) for run in box)
         return self._convert(spread(source, dims, box).astype(float))
 
+    def any(self) -> bool:
+        """Whether some weight is not 0. Large weights are not read for this."""
+        held = [each for each in self.sources if isinstance(each, xr.Variable) and each.size <= _HELD_CELLS]
+        return len(held) < len(self.sources) or any(self._convert(each.to_numpy().astype(float)).any() for each in held)
+
     def _convert(self, values: Array) -> Array:
         if self.coslat:
             if (np.abs(values) > 90.001).any():

@@ -12,7 +12,7 @@ from pipeline.core.buffers import buffer
 from pipeline.core.location import Location
 from pipeline.labels.layout import Layout
 from pipeline.runtime import jobs
-from pipeline.runtime.copying import copy
+from pipeline.runtime.copying import Copy
 from pipeline.runtime.jobs import Block, Part, Scan
 from pipeline.runtime.scheduling import Runtime
 from pipeline.sources.arrays import NumpyReader
@@ -69,11 +69,11 @@ class Panels:
         return max(grid.cells for grid in self.grids)
 
     @property
-    def read_bytes(self) -> int:
-        """Of one thread: the read, and the copy that joins variables or untangles dimensions."""
+    def copy_bytes(self) -> int:
+        """Of one thread's copies in `as_matrix`, which join variables or untangle dimensions."""
         layout = self.layout
         copies = int(len(layout.fields) > 1 and not self.wide) + any(map(self._needs_copy, layout.fields))
-        return self.scan.read_bytes + copies * math.ceil(self.lines * self.short * self._cell_bytes)
+        return copies * math.ceil(self.lines * self.short * self._cell_bytes)
 
     @property
     def _cell_bytes(self) -> float:
@@ -120,6 +120,10 @@ class Panels:
         size = jobs.block_bytes(self.layout.nbytes)
         return Scan(tuple(Part(f, f.chunks.coalesced(size / f.cell_bytes)) for f in self.layout.fields))
 
+    def score_grid(self, modes: int) -> Grid:
+        """Of tall panels: one box of scores each."""
+        return Grid((*self.grids[0].axes, Axis.regular(modes, modes)))
+
     def restaged(self, folder: Location) -> "Panels":
         """The same matrix, read from spools in panels of a block's size. `restage` fills them."""
         layout, fields = self.layout, []
@@ -134,9 +138,10 @@ class Panels:
             fields.append(spool.as_field(field.name, field.dims, field.attrs))
         return Panels(replace(layout, fields=tuple(fields)), self.wide)
 
+    def restaging(self, folder: Location) -> Copy:
+        spools = [field.reader for field in self.restaged(folder).layout.fields if isinstance(field.reader, Spool)]
+        return Copy(list(zip(self.layout.fields, spools, strict=True)), encodes=False)
 
-def restage(panels: Panels, folder: Location, runtime: Runtime) -> Panels:
-    restaged = panels.restaged(folder)
-    spools = [field.reader for field in restaged.layout.fields if isinstance(field.reader, Spool)]
-    copy(runtime, list(zip(panels.layout.fields, spools, strict=True)), "Restaging", "restage")
-    return restaged
+    def restage(self, folder: Location, runtime: Runtime) -> "Panels":
+        runtime.run_once(self.restaging(folder), "Restaging", "restage")
+        return self.restaged(folder)

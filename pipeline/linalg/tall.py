@@ -1,197 +1,158 @@
-"""A is samples × features. Tiles are only centred: scale and weights apply to the small totals."""
+"""A is samples × features. Tiles go through the recipe's head alone, and its tail is applied to the small totals."""
 
 import copy
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array, whole
-from pipeline.core.moments import Census, Mean
-from pipeline.core.records import record
-from pipeline.kernels.dense import tile_length
-from pipeline.kernels.totals import Kernel, Product, Scatter, Squares, Total
-from pipeline.linalg.operator import SMALLEST_SINGLE, Matrix, OutOfRangeError, Recipe
-from pipeline.matrix.features import Features, describe
-from pipeline.matrix.tall_passes import Fill, RegressionPass, ScorePass, SumPass, TallSum, Tiles
-from pipeline.prepare import regression
-from pipeline.prepare.filling import LowRank, shrinkage
-from pipeline.prepare.regression import Coefficients
-from pipeline.store.sinks import Piece, Sink
+from pipeline.core.names import MEAN, MODE, WEIGHT
+from pipeline.kernels.totals import Kernel, Scatter, Squares, Total
+from pipeline.linalg.matrix import SMALLEST_SINGLE, Facts, Loadings, Matrix, Modes, OutOfRangeError
+from pipeline.linalg.tall_passes import RegressionPass, ScorePass, SumPass
+from pipeline.prepare.filling import LowRank, SampleFill
+from pipeline.prepare.regression import Regression
+from pipeline.prepare.step import Known, Statistic
+from pipeline.runtime.datasets import Output, table_field
+from pipeline.runtime.jobs import Job
+from pipeline.store.schema import ROW, FeatureTable
+from pipeline.store.sinks import Gather
 
 
-@record
-class TallKnowledge(NamedTuple):
-    census: Census | None = None  # of the input
-    fill: Fill | None = None
-    mean: Mean | None = None
-    samples: int = 0
-    coefficients: Coefficients | None = None
-    squares: Array | None = None
-    moments: TallSum | None = None  # unscaled, for a later update
-
-
-def statistics_passes(recipe: Recipe, needs_factors: bool) -> int:
-    """Reads before a solver's first one. `TallMatrix._learn` makes them."""
-    scaled = needs_factors and recipe.scale != "none"
-    if recipe.design:
-        return (recipe.missing == "drop") + 2 + (scaled and recipe.scale == "std")
-    return (recipe.missing == "drop") + (scaled or recipe.missing in ("mean", "iterate"))
-
-
-class TallMatrix(Matrix[TallKnowledge]):
-    known = TallKnowledge()
-    keeps_moments = False
-    earlier: TallSum | None = None  # the moments of samples that an earlier fit read
-
-    def continue_from(self, earlier: TallSum) -> None:
-        self.earlier = earlier
-        if self.recipe.missing == "drop":  # the mask is settled, so it needs no pass
-            self.known = TallKnowledge(earlier.census)
-
-    def start_attempt(self, name: str, dtype: np.dtype[Any]) -> None:
-        self.attempt, self.dtype = name, dtype
-        self.known = TallKnowledge(self.known.census, self.known.fill)
-
-    def summed(self, kernel: Kernel[Total], name: str) -> Total:
-        needs_factors = isinstance(kernel, Product)
-        self._learn(needs_factors)
-        if needs_factors:
-            scaled = self.recipe.scale != "none"
-            kernel = kernel.for_scaled(self.features.factor if scaled else np.nan_to_num(self._weights))
-        total = self._sum(kernel, name)
-        self._check_usable()
-        features = self.features
-        if features.restored.any():
-            kernel.add(total, np.sqrt(self.n_samples) * features.restored[None])
-        kernel.scale(total, features.factor)
-        return total
-
-    def _learn(self, needs_factors: bool) -> None:
-        """Make the passes that must come before a solver's own."""
-        recipe = self.recipe
-        scaled = needs_factors and recipe.scale != "none"
-
-        def survey(name: str) -> None:
-            self.once(f"{self.attempt}-{name}", lambda: self._sum(Squares(), name))
-
-        if recipe.missing == "drop" and self.known.census is None:
-            survey("census")
-            self.known = TallKnowledge(self.known.census)
-        mean_fill = recipe.missing in ("mean", "iterate") and self.known.fill is None
-        if self.known.mean is None and (recipe.design or scaled or mean_fill):
-            survey("mean")
-        if recipe.design and self.known.coefficients is None:
-            self.once(f"{self.attempt}-regression", self._regress)
-        if scaled and recipe.scale == "std" and self.known.squares is None:
-            survey("spread")
-
-    def _regress(self) -> None:
-        design = self.recipe.design
-        assert design is not None
-        job = RegressionPass(self.panels.scan, self._tiles(), design.groups)
-        coefficients = regression.solve(design, self._run(job, "Regression", "regression"))
-        self.known = self.known._replace(coefficients=coefficients, squares=None)
-
-    def _sum(self, kernel: Kernel[Total], name: str) -> Total:
-        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), kernel)
-        summed = self._run(job, kernel.title, name)
-        known = self.known
-        summed = summed._replace(total=kernel.collect(summed.total))
-        if self.earlier and known.mean is None:
-            summed = job.merge(self.earlier, summed)
-        if known.mean is None:
-            self._check_gaps(summed.census if known.census is None else known.census)
-            known = known._replace(census=known.census or summed.census, mean=summed.mean, samples=summed.census.lines)
-            if self.keeps_moments and not isinstance(kernel, Squares):
-                known = known._replace(moments=copy.deepcopy(summed))
-        if known.squares is None:
-            known = known._replace(squares=kernel.squares(summed.total))
-            assert known.squares is not None and known.mean is not None
-            tiny = (known.squares < SMALLEST_SINGLE * known.samples) & (known.mean.offset != 0)
-            if self.dtype == np.float32 and isinstance(kernel, Scatter) and tiny.any():
-                raise OutOfRangeError
-        self.known = known
-        total: Total = summed.total
-        return total
-
-    def _tiles(self, square: bool = False) -> Tiles:
-        known, recipe = self.known, self.recipe
-        return Tiles(
-            panels=self.panels.without_readers(),
-            length=tile_length(self.size, 8 if recipe.design else self.dtype.itemsize, square),
-            dtype=self.dtype,
-            genotypes=recipe.genotypes,
-            design=recipe.design,
-            live=known.census and known.census.live,
-            drop=recipe.missing == "drop",
-            mean=known.mean and known.mean.value,
-            coefficients=known.coefficients,
-            fill=known.fill,
-        )
-
-    def write_scores(self, components: Array, sink: Sink) -> tuple[Piece, ...]:
-        features = self.features
-        directions = components * features.factor[:, None]
-        job = ScorePass(self.panels.scan, self._tiles(), directions, features.restored @ directions, sink)
-        return self.once("scores", lambda: self._run(job, "Scores", "scores"))
-
-    def fill_from(self, values: Array, vectors: Array) -> None:
-        features = self.features
-        modes = LowRank(vectors, vectors * shrinkage(values, self.total, self.max_rank))
-        fill = Fill(modes, features.mean - features.restored, features.factor, features.coefficients)
-        self.known = self.known._replace(fill=fill)
-
+class TallMatrix(Matrix):
     @cached_property
     def _weights(self) -> Array:
         layout = self.panels.layout
         boxes = (whole(layout.feature_shape(field)) for field in layout.fields)
-        return np.concatenate([self.recipe.weights.of(part, box) for part, box in enumerate(boxes)])
+        return np.concatenate([self.weights.of(part, box) for part, box in enumerate(boxes)])
 
     @property
-    def features(self) -> Features:
-        known, recipe = self.known, self.recipe
-        assert known.census is not None and known.mean is not None
-        return describe(
-            live=known.census.live,
-            mean=known.mean.value,
-            squares=known.squares,
-            samples=known.samples,
-            weight=self._weights,
-            coefficients=known.coefficients,
-            scale=recipe.scale,
-            center=recipe.center,
-            anomalies=recipe.anomalies,
-        )
+    def _learnt(self) -> Known:
+        return {WEIGHT: self._weights, **(self.known.learnt or {})}
 
-    @property
-    def knows_total(self) -> bool:
-        return self.known.squares is not None and (self.known.coefficients is not None or not self.recipe.design)
+    def _surveys(self, kernel: Kernel[Any]) -> list[int]:
+        """The steps that need a read of their own before the solver's.
 
-    @property
-    def total(self) -> float:
-        features = self.features
+        That one finds a mean and the squares about it by itself, unless gaps must hold the mean. But a product with a
+        block needs the factors first, since they go into the block.
+        """
+        steps, ready = self.recipe.steps, len(self.recipe.head.steps)
+        mean_fills = self.recipe.fills_gaps and self.known.fill is None and MEAN in steps[ready - 1].gives
+        ready -= steps[ready - 1].needs is Statistic.MEAN and not mean_fills
+        if kernel.width and any(step.factor_is_learnt for step in self.recipe.tail):
+            ready = len(steps)
+        with_mean = {i + 1 for i, step in enumerate(steps) if step.needs is Statistic.MEAN}
+        return [
+            i for i in range(ready) if steps[i].needs and not (steps[i].needs is Statistic.SQUARES and i in with_mean)
+        ]
+
+    def _pass(self, learnt: int, kernel: Kernel[Any], known: Known) -> Any:
+        """The one that follows when so many steps have been learnt."""
+        steps = min(learnt, len(self.recipe.head.steps))
+        step, tiling = self.recipe.steps[steps], self.tiling(kernel, known)
+        if isinstance(step, Regression):
+            return RegressionPass(self.panels.scan, tiling, steps, step)
+        return SumPass(self.panels.scan, tiling, steps, step.needs is Statistic.MEAN, kernel)
+
+    def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
+        surveys = [0] * (self.recipe.missing == "drop") + self._surveys(kernel)
+        return [*(self._pass(step, Squares(), {}) for step in surveys), self._pass(len(self.recipe.steps), kernel, {})]
+
+    def known_bytes(self, modes: int) -> int:
+        stored = sum(self.recipe.stored.values())
+        return 8 * self.panels.short * (12 + 3 * stored + (4 * modes + stored) * (self.recipe.missing == "iterate"))
+
+    def summed(self, kernel: Kernel[Total], name: str) -> Total:
+        if self._earlier:
+            census = self._earlier.census._replace(seen=self._earlier.census.seen * (self._weights != 0))
+            self._earlier = self._earlier._replace(census=census)
+            if self.recipe.missing == "drop":  # the mask is settled, so it needs no pass
+                self._take_census(census)
+        if self.recipe.missing == "drop" and self.known.census is None:
+            self.once(f"{self.attempt}-census", partial(self._sum, Squares(), "census"))
+            self.start_attempt(self.attempt, self.dtype)  # the mean was of the samples with gaps too
+        for step in self._surveys(kernel):
+            if self.recipe.count_learnt(self._learnt) <= step:
+                self.once(f"{self.attempt}-survey-{step}", partial(self._survey, step))
+        running = kernel.for_scaled(self.recipe.tail_factor(self._learnt)) if kernel.width else kernel
+        total = self._sum(running, name)
+        if self.known.facts is None:
+            self._take_facts(self._find_facts())
+        offset, factor = self.recipe.tail_as_one(self._learnt)
+        kernel.scale(total, factor)
+        if offset.any():  # the tiles were centred, so an offset adds just this row
+            kernel.add(total, np.sqrt(self.facts.n_samples) * (offset * factor)[None])
+        return total
+
+    def _survey(self, step: int) -> None:
+        job, name = self._pass(step, Squares(), self._learnt), f"survey-{step}"
+        if isinstance(job, RegressionPass):
+            self._learn({Statistic.SUMS: self._run(job, "Regression", name)})
+        else:
+            self._sum(Squares(), name)
+
+    def _sum(self, kernel: Kernel[Total], name: str) -> Total:
+        job = self._pass(self.recipe.count_learnt(self._learnt), kernel, self._learnt)
+        summed = self._run(job, kernel.title, name)
+        summed = summed._replace(total=kernel.collect(summed.total))
+        if job.centres and self._earlier:
+            summed = job.merge(self._earlier, summed)
+        found: dict[Statistic, Any] = {Statistic.SQUARES: kernel.squares(summed.total)}
+        if job.centres:
+            self._take_census(summed.census)
+            found[Statistic.MEAN] = summed.mean
+            self.known = self.known._replace(learnt={"samples": summed.census.lines, **self._learnt})
+            if self._keeps_moments and kernel.is_complete:
+                self.known = self.known._replace(moments=copy.deepcopy(summed))
+            underflows = (found[Statistic.SQUARES] < SMALLEST_SINGLE * summed.census.lines) & (summed.mean.offset != 0)
+            if self.dtype == np.float32 and isinstance(kernel, Scatter) and underflows.any():
+                raise OutOfRangeError
+        self._learn(found)
+        total: Total = summed.total
+        return total
+
+    def _learn(self, found: dict[Statistic, Any]) -> None:
+        self.known = self.known._replace(learnt=self.recipe.learn(self._learnt, found))
+
+    def _find_facts(self) -> Facts:
+        known, recipe = self._learnt, self.recipe
+        samples, factors, (offset, last) = known["samples"], recipe.factor(known), recipe.tail_as_one(known)
         with np.errstate(over="ignore", invalid="ignore"):
-            squares = (self.n_samples - 1) * features.std**2 + self.n_samples * features.restored**2
-            return float(squares @ features.factor**2)
+            total = ((samples - 1) * known[recipe.tail[0].name] ** 2 + samples * offset**2) @ last**2
+            removed = samples * np.sum((known[MEAN] * factors) ** 2)
+        return Facts(samples, int(known["live"].sum()), int(np.count_nonzero(factors)), float(total), float(removed))
 
-    @property
-    def removed_squares(self) -> float:
-        features = self.features
-        return self.n_samples * float(np.sum((features.mean * features.factor) ** 2))
+    def fill_from(self, vectors: Array, shrinkage: Array) -> None:
+        self.known = self.known._replace(fill=SampleFill(LowRank(vectors, vectors * shrinkage), self._learnt))
 
-    @property
-    def has_gaps(self) -> bool:
-        return bool(self.known.census and self.known.census.gaps)
+    def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:
+        panels, modes = self.panels, table.modes
+        directions, sink = np.broadcast_to(0.0, (panels.short, modes)), Gather(panels.score_grid(modes), float)
+        scoring = ScorePass(panels.scan, self.tiling(Squares()), directions, directions[0], sink)
+        spooled = panels.long * modes * panels.layout.score_dtype.itemsize * (scores and not sink.grid.is_regular)
+        return [scoring] * scores, 8 * panels.short * (3 * modes + 2 * table.height), spooled
 
-    @property
-    def n_samples(self) -> int:
-        return self.known.samples
+    def loadings(self, modes: Modes, table: FeatureTable, output: Output) -> Loadings:
+        layout, known = self.panels.layout, self._learnt
+        live, active = known["live"], self.recipe.factor(known) != 0
+        # Modes beyond the rank have no direction of their own, and get a random one.
+        spare = np.random.default_rng(0).standard_normal((len(live), modes.number - len(modes.values)))
+        spare[~(live if modes.number > active.sum() else active)] = 0
+        loadings = np.hstack([modes.vectors * active[:, None], spare])
+        rows = np.empty((table.height, len(live)))
+        table.fill(rows, slice(None), {"components": loadings.T, **self.recipe.to_store(known)})
+        rows[:, ~live] = np.nan
+        tables = [
+            table_field(rows[:, run].reshape(-1, *layout.feature_shape(field)), (ROW, *layout.feature_dims(field)))
+            for field, run in zip(layout.fields, layout.columns(), strict=True)
+        ]
+        return Loadings(tables, loadings.T @ loadings, loadings)
 
-    @property
-    def n_features(self) -> int:
-        return int(self.features.live.sum())
-
-    @property
-    def n_active(self) -> int:
-        return int(np.count_nonzero(self.features.factor))
+    def write_scores(self, short: Array, attrs: dict[str, Any], output: Output) -> None:
+        layout, (offset, factor) = self.panels.layout, self.recipe.tail_as_one(self._learnt)
+        directions, grid = short * factor[:, None], self.panels.score_grid(short.shape[1])
+        sink = output.sink("scores", (*layout.sample_dims, MODE), grid, layout.score_dtype, attrs)
+        tiling = self.tiling(Squares(), self._learnt)
+        job = ScorePass(self.panels.scan, tiling, directions.astype(self.dtype, order="C"), -offset @ directions, sink)
+        output.collect("scores", self.once("scores", lambda: self._run(job, "Scores", "scores")))

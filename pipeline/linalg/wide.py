@@ -1,157 +1,91 @@
 """A is features × samples. Nothing the size of the features is ever held."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from pipeline.core.boxes import Array, whole
-from pipeline.core.moments import Census
-from pipeline.core.records import record
-from pipeline.kernels.dense import tile_length
-from pipeline.kernels.totals import Kernel, Scatter, Squares, Total
-from pipeline.labels.design import Rows
-from pipeline.linalg.operator import Matrix, Recipe
-from pipeline.matrix.wide_passes import LoadingPass, Loadings, SumPass, Tiles
-from pipeline.prepare import regression
-from pipeline.prepare.filling import DAMPING, LowRank, shrinkage
-from pipeline.prepare.regression import Sums
-from pipeline.store.sinks import Sink
+from pipeline.core.boxes import Array, Axis, Grid, whole
+from pipeline.core.names import MEAN, MODE
+from pipeline.kernels.totals import Kernel, Squares, Total
+from pipeline.linalg.matrix import Facts, Loadings, Matrix, Modes
+from pipeline.linalg.wide_passes import LoadingPass, SumPass
+from pipeline.prepare.filling import FeatureFill
+from pipeline.runtime.datasets import Output, table_grid
+from pipeline.runtime.jobs import Job
+from pipeline.store.schema import ROW, FeatureTable
 
 
-@record
-class WideKnowledge(NamedTuple):
-    census: Census | None = None
-    fill: LowRank | None = None
-    total: float | None = None
-    active: int = 0
-    removed_squares: float = 0
+class WideMatrix(Matrix):
+    @property
+    def _counts_first(self) -> bool:
+        """Whether a panel cannot tell by itself which samples take part, and that changes how it is prepared."""
+        recipe = self.recipe
+        only_centred = recipe.center and MEAN in recipe.head.steps[-1].gives
+        return recipe.missing == "drop" or (recipe.fills_gaps and not only_centred)
 
+    def _counting(self) -> SumPass[Array]:
+        centring = replace(self.recipe.first(self.recipe.place_of(MEAN) + 1), design=None)
+        return SumPass(self.panels.scan, replace(self.tiling(Squares()), recipe=centring), self.weights, Squares())
 
-def statistics_passes(recipe: Recipe) -> int:
-    """One, where a panel cannot tell by itself which samples take part and that changes its preparation."""
-    filled = recipe.missing in ("mean", "iterate") and (recipe.design is not None or not recipe.center)
-    return int(recipe.missing == "drop" or filled)
+    def _summing(self, kernel: Kernel[Total]) -> SumPass[Total]:
+        return SumPass(self.panels.scan, self.tiling(kernel), self.weights, kernel)
 
+    def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
+        return [*[self._counting()] * self._counts_first, self._summing(kernel)]
 
-class WideMatrix(Matrix[WideKnowledge]):
-    known = WideKnowledge()
-
-    def start_attempt(self, name: str, dtype: np.dtype[Any]) -> None:
-        self.attempt, self.dtype = name, dtype
-        self.known = WideKnowledge(self.known.census, self.known.fill)
+    def known_bytes(self, modes: int) -> int:
+        filled = 4 * (modes + sum(self.recipe.stored.values())) * (self.recipe.missing == "iterate")
+        return 8 * self.panels.short * (24 + filled)
 
     def summed(self, kernel: Kernel[Total], name: str) -> Total:
-        if self.known.census is None and statistics_passes(self.recipe):
-            self.once(f"{self.attempt}-census", self._count)
-        counted = self.known.census is not None
-        job = SumPass(self.panels.scan, self._tiles(square=isinstance(kernel, Scatter)), kernel)
-        summed = self._run(job, kernel.title, name)
-        total: Total = kernel.collect(summed.total)
-        if not counted:
-            self._check_gaps(summed.census)
-            self.known = self.known._replace(census=summed.census)
-        squares = kernel.squares(total) if self.known.total is None else None
-        # Panels that did not know of empty samples divided by a standard deviation over all of them.
-        gain = (self.n_samples - 1) / (self.size - 1) if not counted and self.recipe.scale == "std" else 1
+        if self.known.census is None and self._counts_first:
+            self.once(
+                f"{self.attempt}-census", lambda: self._take_census(self._run(self._counting(), "Gaps", "census")[0])
+            )
+            self._check_samples(int(self.live.sum()))
+        guessed = self.known.census is None and self.recipe.fills_gaps
+        census, (features, active, removed), summed = self._run(self._summing(kernel), kernel.title, name)
+        total: Total = kernel.collect(summed)
+        self._take_census(census)
+        samples, squares = int(self.live.sum()), kernel.squares(total) if self.known.facts is None else None
+        # Tiles that did not know of the empty samples divided by a standard deviation over all of them.
+        gain = (samples - 1) / (self.panels.short - 1) if guessed and self.recipe.scale == "std" else 1
         if gain != 1:
             kernel.multiply(total, gain)
         if squares is not None:
-            removed = summed.removed_squares * self.n_samples
-            self.known = self.known._replace(
-                total=gain * float(squares.sum()), active=summed.active, removed_squares=removed
-            )
-            self._check_usable()
+            self._take_facts(Facts(samples, int(features), int(active), gain * float(squares.sum()), samples * removed))
         return total
 
-    def _count(self) -> None:
-        census = self._run(SumPass(self.panels.scan, self._tiles(counting=True), Squares()), "Gaps", "census").census
-        self._check_gaps(census)
-        self.known = self.known._replace(census=census)
-        if self.n_samples < 2:
-            self._check_usable()
-
-    def _tiles(self, square: bool = False, counting: bool = False) -> Tiles:
-        design = None if counting else self.recipe.design
-        return Tiles(
-            panels=self.panels.without_readers(),
-            length=tile_length(self.size, 8 if design else self.dtype.itemsize, square),
-            dtype=self.dtype,
-            recipe=self.recipe,
-            rows=self._rows() if design else None,
-            live=self.known.census and self.live,
-            fill=self.known.fill,
-        )
-
-    def _rows(self) -> Rows:
-        assert self.recipe.design is not None
-        return self.recipe.design.rows(whole(self.panels.layout.sample_shape))
-
-    def write_loadings(self, values: Array, vectors: Array, modes: int, sinks: Sequence[Sink]) -> Loadings:
-        """`values` and `vectors` are the eigenpairs within the rank; `modes` may ask for more."""
-        job = LoadingPass(
-            self.panels.scan, self._tiles(), vectors / np.sqrt(values), modes, modes > self.n_active, sinks
-        )
-        return self.once("loadings", lambda: self._run(job, "Components", "loadings"))
-
-    def fill_from(self, values: Array, vectors: Array) -> None:
-        shapes, fitting = self._removal()
-        modes = vectors - fitting @ (shapes.T @ vectors)
-        shrunk = vectors * shrinkage(values, self.total, self.max_rank)
-        # Damping matters where a feature has no value in some group; the mean alone is always determined.
-        damping = DAMPING if self.recipe.design else 1
+    def fill_from(self, vectors: Array, shrinkage: Array) -> None:
+        rows = self.recipe.rows(whole(self.panels.layout.sample_shape))
         self.known = self.known._replace(
-            fill=LowRank(np.hstack([fitting, modes]), np.hstack([shapes * damping, shrunk]))
+            fill=FeatureFill.of(vectors, vectors * shrinkage, self.recipe, rows, self.live)
         )
 
-    def _removal(self) -> tuple[Array, Array]:
-        """Centring and regression take `shapes @ fitting.T @ x` from a feature x."""
-        live, recipe = self.live, self.recipe
-        averaging = live / live.sum()
-        if recipe.design is None:
-            count = int(recipe.center)
-            return np.tile(live[:, None], count).astype(float), np.tile(averaging[:, None], count)
-        rows = self._rows()
-        summing = regression.summing_matrix(rows, live)
-        design = regression.sums_of(rows, np.zeros((self.size, 0)), live).design
-        # The regression is linear, so running it on the identity gives its matrix.
-        fit = regression.solve(recipe.design, Sums(summing.toarray() - np.outer(design[:, 0], averaging), design))
-        restored = 0 if recipe.center else fit.anomaly_mean if recipe.anomalies else averaging
-        shapes = np.column_stack([rows.group[:, None] == np.arange(rows.groups), rows.time]) * live[:, None]
-        return shapes, np.vstack([fit.level + averaging - restored, fit.slope]).T
+    def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:
+        basis = np.broadcast_to(0.0, (self.panels.short, table.modes))
+        job = LoadingPass(self.panels.scan, self.tiling(Squares()), self.weights, basis, table)
+        return [job], 32 * basis.size, 8 * self.panels.long * table.height
 
-    @property
-    def live(self) -> Array:
-        """The samples in use."""
-        assert self.known.census is not None
-        return self.known.census.complete if self.recipe.missing == "drop" else self.known.census.live
+    def loadings(self, modes: Modes, table: FeatureTable, output: Output) -> Loadings:
+        """They go to a buffer first, since their signs depend on all of them."""
+        layout, basis = self.panels.layout, (modes.vectors / np.sqrt(modes.values)).astype(self.dtype, order="C")
+        too_few = modes.number > self.facts.n_active
+        job = LoadingPass(self.panels.scan, self.tiling(Squares()), self.weights, basis, table, too_few)
+        written = [Grid((Axis.regular(table.height, table.height), *grid.axes)) for grid in self.panels.grids]
+        job.sinks = [output.buffer(f"table-{i}", grid, table_grid(grid.shape)) for i, grid in enumerate(written)]
+        gram, scores, pieces = self.once("loadings", lambda: self._run(job, "Components", "loadings"))
+        tables = [
+            output.buffered(sink, (piece for part, piece in pieces if part == i), (ROW, *layout.feature_dims(field)))
+            for i, (field, sink) in enumerate(zip(layout.fields, job.sinks, strict=True))
+        ]
+        return Loadings(tables, gram, scores)
 
-    @property
-    def knows_total(self) -> bool:
-        return self.known.total is not None
-
-    @property
-    def total(self) -> float:
-        assert self.known.total is not None
-        return self.known.total
-
-    @property
-    def removed_squares(self) -> float:
-        return self.known.removed_squares
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool(self.known.census and self.known.census.gaps)
-
-    @property
-    def n_samples(self) -> int:
-        return int(self.live.sum())
-
-    @property
-    def n_features(self) -> int:
-        assert self.known.census is not None
-        return self.known.census.lines
-
-    @property
-    def n_active(self) -> int:
-        return self.known.active
+    def write_scores(self, short: Array, attrs: dict[str, Any], output: Output) -> None:
+        layout = self.panels.layout
+        scores = np.where(self.live[:, None], short, np.nan).astype(layout.score_dtype)
+        output.put(
+            {"scores": xr.Variable((*layout.sample_dims, MODE), scores.reshape(*layout.sample_shape, -1), attrs)}
+        )

@@ -5,92 +5,64 @@ The rotated components are those columns at unit length, and the rotated scores 
 components stays the same. Only a small matrix is searched for, so the loadings are read a slice at a time.
 """
 
-import json
 import math
-import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import scipy.linalg
-import xarray as xr
 
-from pipeline.analysis.modes import leading_count, require_unrotated
-from pipeline.core import memory
-from pipeline.core.boxes import Array, Axis, Box, Grid, Index
-from pipeline.core.names import MODE, OVER_MODES, STATE
+from pipeline.analysis.modes import leading_count, require_principal
+from pipeline.core.boxes import Array
 from pipeline.errors import AccuracyWarning, SettingsError, suggestion
-from pipeline.fitting.signs import Leaders, name_order
-from pipeline.runtime.datasets import CHUNK_BYTES, MemoryOutput, label_phase, table_grid, write_fields
-from pipeline.session import open_session
-from pipeline.settings import Settings
-from pipeline.sources.source import Field, ReadCost, Reader, Source
-from pipeline.store.result import Result, open_result
+from pipeline.methods.method import Method, component_tables
+from pipeline.store.result import Result
 
 METHODS = ("varimax", "promax")
 _MOST_STEPS = 5000
 _SETTLED = 1e-10  # the largest change of an entry of the rotation in one step
-_NO_LOADING = 1e-12  # of the first mode's length; normalising a shorter row would turn rounding into a vote
-_UPDATE_STATE = ("scatter", "triangle", "mean_parts", "seen")
+_NO_LOADING = 1e-12  # of the first mode's length; a shorter row is rounding, which normalising would blow up
 
 Slices = Callable[[], Iterable[Array]]  # each call gives all the loadings again, as features × modes
 
 
-def rotate(result: Result, method: str, modes: int | None, power: float, normalize: bool, settings: Settings) -> Result:
-    count = _checked_count(result, method, modes, power)
-    files = (result.location,) if result.location else ()
-    with open_session(Source("the result", {}, {}, files=files), settings, "rotate", repeatable=False) as session:
-        runtime, size = session.runtime, result.dataset.nbytes + result.state.nbytes
-        labels = label_phase(result.labels(map(str, result.dataset.dims)), not settings.output)
-        working = memory.Phase(client=8 * min(CHUNK_BYTES, size) + (0 if settings.output else 2 * size))
-        runtime.threads = memory.threads_or_refuse([working, labels], runtime.budget, "Rotating")
-        spare = runtime.budget.memory_bytes - working.peak(1, False)
-        output = session.start("", 0, size)
+@dataclass(frozen=True)
+class Rotation(Method):
+    method: str = "varimax"
+    modes: int | None = None
+    power: float = 4
+    normalize: bool = True
 
-        lengths = np.sqrt(result.dataset["explained_variance"].to_numpy()[:count])
-        slices = _loadings(result, lengths / lengths[0], normalize, hold=size < spare)
+    def __post_init__(self) -> None:
+        require_principal(self.result, "A rotation")
+        if self.method not in METHODS:
+            raise SettingsError(f"Unknown rotation {self.method!r}. {suggestion(self.method, METHODS)}")
+        if not isinstance(self.power, Real) or not 1 <= self.power < math.inf:
+            raise SettingsError(f"power must be a number of 1 or more, not {self.power!r}.")
+        count = leading_count(self.result, self.modes)
+        if count < 2:
+            raise SettingsError("A rotation needs at least 2 modes that have variance.")
+        if self.result.settings.missing == "iterate" and count < leading_count(self.result, None):
+            raise SettingsError(
+                "Under missing: iterate the fill of the gaps depends on every mode, so none can be left out of a "
+                f"rotation. Rotate all, or fit with n_components: {count}."
+            )
+
+    def described(self) -> dict[str, Any]:
+        power = {"power": self.power} if self.method == "promax" else {}
+        return {"method": self.method, "normalize": bool(self.normalize), **power}
+
+    def mixing(self, may_hold: bool) -> Array:
+        count = leading_count(self.result, self.modes)
+        lengths = np.sqrt(self.result.dataset["explained_variance"].to_numpy()[:count])
+        slices = _loadings(self.result, lengths / lengths[0], self.normalize, may_hold)
         turn = varimax(slices, count)
-        if method == "promax":
-            turn = turn @ promax(lambda: (each @ turn for each in slices()), count, power)
-        mixing = lengths[:, None] * turn  # the rotated loadings, in the basis of the principal components
-        variance = np.sum(mixing**2, axis=0)
-        order = np.argsort(-variance, kind="stable")
-        mixing = (mixing / np.sqrt(variance))[:, order]
-        mixing *= signs_by_rule(result, mixing)
-
-        described = {"method": method, "normalize": bool(normalize)} | ({"power": power} if method == "promax" else {})
-        attrs = {name: value for name, value in result.dataset.attrs.items() if name != "seen"}
-        attrs |= {"id": uuid.uuid4().hex, "rotation": json.dumps(described)}
-        fields = _mixed_fields(result, mixing)
-        variables = _other_variables(result, mixing, variance[order], {field.name for field in fields})
-        output.put(variables)
-        coords = {name: variables[name] for name in result.info("labels")}
-        if isinstance(output, MemoryOutput):
-            output.put({field.name: xr.Variable(field.dims, _whole(field), field.attrs) for field in fields})
-            return Result(output.dataset("", coords, attrs), output.dataset(STATE, (), {}))
-        write_fields(output, [(field, field.chunks) for field in fields], "Rotating")
-        output.publish(attrs, coords, groups=[STATE])
-        assert session.workspace.output is not None
-        return open_result(session.workspace.output)
-
-
-def _checked_count(result: Result, method: str, modes: int | None, power: float) -> int:
-    require_unrotated(result, "A rotation")
-    if method not in METHODS:
-        raise SettingsError(f"Unknown rotation {method!r}. {suggestion(method, METHODS)}")
-    if not isinstance(power, Real) or not 1 <= power < math.inf:
-        raise SettingsError(f"power must be a number of 1 or more, not {power!r}.")
-    count = leading_count(result, modes)
-    if count < 2:
-        raise SettingsError("A rotation needs at least 2 modes that have variance.")
-    if result.settings.missing == "iterate" and count < leading_count(result, None):
-        raise SettingsError(
-            "Under missing: iterate the fill of the gaps depends on every mode, so none can be left out of a "
-            f"rotation. Rotate all, or fit with n_components: {count}."
-        )
-    return count
+        if self.method == "promax":
+            turn = turn @ promax(lambda: (each @ turn for each in slices()), count, self.power)
+        return np.diag(lengths) @ turn
 
 
 def varimax(slices: Slices, count: int) -> Array:
@@ -130,86 +102,14 @@ def promax(slices: Slices, count: int, power: float) -> Array:
     return scaled
 
 
-def _component_slices(result: Result, count: int) -> Iterator[tuple[Field, Box, Array]]:
-    for variable in result.variables:
-        field = result.field("components", variable)
-        grid = table_grid(field.shape)
-        for number in range(grid.count):
-            box = grid.box(number)[1:]
-            yield field, box, np.nan_to_num(field.read((slice(0, count), *box))).reshape(count, -1).T
-
-
 def _loadings(result: Result, lengths: Array, normalize: bool, hold: bool) -> Slices:
     def slices() -> Iterator[Array]:
-        for _, _, components in _component_slices(result, len(lengths)):
-            loadings = components * lengths
-            norms = np.linalg.norm(loadings, axis=1)
-            used = norms > _NO_LOADING
-            yield loadings[used] / norms[used, None] if normalize else loadings[used]
+        for table in component_tables(result):
+            for box in map(table.chunks.box, range(table.chunks.count)):
+                loadings = table.read(box)[: len(lengths)].reshape(len(lengths), -1).T * lengths
+                norms = np.linalg.norm(loadings, axis=1)
+                used = norms > _NO_LOADING
+                yield loadings[used] / norms[used, None] if normalize else loadings[used]
 
     held = list(slices()) if hold else None
     return slices if held is None else lambda: held
-
-
-def signs_by_rule(result: Result, mixing: Array) -> Array:
-    """The signs that would make `components @ mixing` follow the rule of every fit."""
-    count = mixing.shape[1]
-    leaders = Leaders.of([np.zeros(0, int)] * count, np.zeros((count, 0)))
-    starts: dict[str, int] = {}
-    seen = 0
-    for field, box, components in _component_slices(result, len(mixing)):
-        ranks = name_order(field.dims[1:], field.shape[1:], box) + starts.setdefault(field.name, seen)
-        leaders, seen = leaders.merge(Leaders.of([ranks] * count, (components @ mixing).T)), seen + len(ranks)
-    return leaders.signs()
-
-
-class _Mixed(Reader):
-    """The leading modes of a field, times a matrix."""
-
-    def __init__(self, field: Field, matrix: Array) -> None:
-        self.field, self.matrix, self.axis = field, matrix, field.dims.index(MODE)
-        cost = field.reader.cost
-        self.cost = ReadCost(cost.work_bytes, cost.block_copies + 5, cost.resident_bytes)
-
-    def read(self, index: Index, out: Array) -> Array:
-        values = self.field.read((*index[: self.axis], slice(0, len(self.matrix)), *index[self.axis + 1 :]))
-        out[...] = np.moveaxis(np.moveaxis(values, self.axis, -1) @ self.matrix[:, index[self.axis]], -1, self.axis)
-        return out
-
-
-def _mixed_fields(result: Result, mixing: Array) -> list[Field]:
-    count, fields = len(mixing), []
-    for variable in result.variables:
-        field = result.field("components", variable)
-        fields.append(replace(field, chunks=table_grid((count, *field.shape[1:])), reader=_Mixed(field, mixing)))
-    if "scores" in result.dataset:
-        field = result.field("scores")
-        rows = Grid.of_cells(field.shape[:-1], max(1, CHUNK_BYTES // (8 * count)))
-        grid = Grid((*rows.axes, Axis.regular(count, count)))
-        fields.append(replace(field, chunks=grid, reader=_Mixed(field, np.linalg.inv(mixing).T)))
-    return fields
-
-
-def _whole(field: Field) -> Array:
-    values = np.empty(field.shape, field.dtype)
-    for box in map(field.chunks.box, range(field.chunks.count)):
-        values[box] = field.read(box)
-    return values
-
-
-def _other_variables(result: Result, mixing: Array, variance: Array, mixed: set[str]) -> Mapping[str, xr.Variable]:
-    """What the fit said of the principal modes moves to the state, where `transform` and the audit find it."""
-    dataset, count = result.dataset, len(mixing)
-    variables = {str(name): each for name, each in dataset.variables.items() if name not in {*mixed, "mode_shift"}}
-    variables |= {f"{STATE}/{name}": each for name, each in result.state.variables.items() if name not in _UPDATE_STATE}
-    variables |= {f"{STATE}/{name}": xr.Variable("principal", dataset[name].to_numpy()[:count]) for name in OVER_MODES}
-    over_modes = {
-        MODE: np.arange(1, count + 1),
-        "explained_variance": variance,
-        "explained_variance_ratio": variance / float(dataset["total_variance"]),
-        "singular_values": np.sqrt(variance * (dataset.attrs["n_samples"] - 1)),
-        "error_estimate": np.full(count, np.nan),
-        "residual": np.full(count, np.nan),
-    }
-    variables |= {name: xr.Variable(MODE, values) for name, values in over_modes.items()}
-    return variables | {f"{STATE}/mixing": xr.Variable(("principal", "rotated"), mixing)}

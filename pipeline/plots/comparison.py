@@ -7,9 +7,10 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from pipeline.applying.lazy_scores import lazy_scores
-from pipeline.applying.projection import Projection, prepare
-from pipeline.applying.reconstruct import reconstruct
+from pipeline.commands.lazy_scores import lazy_scores
+from pipeline.commands.reconstruct import Reconstruct
+from pipeline.commands.scoring import Scoring, scoring_of
+from pipeline.commands.session import readable
 from pipeline.core.boxes import Array
 from pipeline.core.location import storage_errors
 from pipeline.core.names import MODE
@@ -20,8 +21,6 @@ from pipeline.plots import features
 from pipeline.plots.cells import MOST_RANKED, Cells, texts
 from pipeline.plots.maps import LONGEST_SIDE, draw_plane
 from pipeline.plots.style import DIVERGING, SEQUENTIAL, colour_bar, literal, with_units
-from pipeline.runtime.threads import ThreadRuntime
-from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources.arrays import UNNAMED, field_of
 from pipeline.sources.source import Source
@@ -43,21 +42,21 @@ def pair_of(
     at: Mapping[str, Any] | None,
     storage_options: Mapping[str, Any],
 ) -> Pair:
-    projection, name = _one_sample(result, Settings(input=data, storage_options=dict(storage_options)), sample)
+    scoring, name = _one_sample(result, Settings(input=data, storage_options=dict(storage_options)), sample)
     scores = xr.DataArray(
-        lazy_scores(projection, ThreadRuntime(None).budget).compute(),
-        xr.Coordinates(projection.labels, indexes={}),
-        projection.dims,
+        lazy_scores(scoring).compute(),
+        xr.Coordinates(scoring.labels, indexes={}),
+        scoring.dims,
     )
-    rebuilt = reconstruct(result, scores, modes, Settings())
+    rebuilt = Reconstruct(Settings(), result, modes, scores).lazily()
     if variable is None and len(result.variables) > 1 and not any(map(result.feature_dims, result.variables)):
-        values = np.hstack([_rows(result, projection, rebuilt, each)[:, None] for each in result.variables])
+        values = np.hstack([_rows(result, scoring, rebuilt, each)[:, None] for each in result.variables])
         labels = {"variable": xr.Variable("variable", list(result.variables))}
         cells, quantity = Cells(field_of("", xr.Variable((MODE, "variable"), values)), labels), "Value"
     else:
         variable = variable or max(result.variables, key=lambda each: len(result.feature_dims(each)))
         dims = result.feature_dims(variable)
-        both = xr.Variable((MODE, *dims), _rows(result, projection, rebuilt, variable))
+        both = xr.Variable((MODE, *dims), _rows(result, scoring, rebuilt, variable))
         cells = Cells(field_of(variable, both), result.labels(dims))
         quantity = with_units("Value" if variable == UNNAMED else variable, result.variables[variable]["attrs"])
     if at or not _is_photograph(cells, result.dataset.attrs["kind"]):
@@ -71,21 +70,20 @@ def pair_of(
     return Pair(cells, (f"Original: {literal(name, 40)}", f"Reconstructed from {used}"), quantity)
 
 
-def _one_sample(result: Result, settings: Settings, sample: int | Mapping[str, Any]) -> tuple[Projection, str]:
-    source = open_like(result, settings)
-    source = source.stage(scratch_until_exit(settings)) if source.stage else source
+def _one_sample(result: Result, settings: Settings, sample: int | Mapping[str, Any]) -> tuple[Scoring, str]:
+    source = readable(open_like(result, settings), settings)
     data = conform(source, result, settings).data
     dims, shape = data.layout.sample_dims, data.layout.sample_shape
     place = _place(data.source, dims, shape, sample)
-    projection = prepare(source.isel({dim: slice(i, i + 1) for dim, i in place.items()}), result, settings)
+    scoring = scoring_of(source.isel({dim: slice(i, i + 1) for dim, i in place.items()}), result, settings)
     names = []
     for dim, position in place.items():
-        labels = {name: each for name, each in projection.data.labels([dim]).items() if each.ndim}
+        labels = {name: each for name, each in scoring.data.labels([dim]).items() if each.ndim}
         if dim in labels:
             names += texts(labels[dim].to_numpy())
         else:
             names += [f"{name} {texts(each.to_numpy())[0]}" for name, each in labels.items()] or [f"{dim} {position}"]
-    return projection, ", ".join(names)
+    return scoring, ", ".join(names)
 
 
 def _place(source: Source, dims: Sequence[str], shape: Sequence[int], sample: Any) -> dict[str, int]:
@@ -108,8 +106,8 @@ def _place(source: Source, dims: Sequence[str], shape: Sequence[int], sample: An
     return {dim: int(positions[0]) for dim, positions in found.items()}
 
 
-def _rows(result: Result, projection: Projection, rebuilt: xr.Dataset, variable: str) -> Array:
-    layout, dims = projection.data.layout, result.feature_dims(variable)
+def _rows(result: Result, scoring: Scoring, rebuilt: xr.Dataset, variable: str) -> Array:
+    layout, dims = scoring.data.layout, result.feature_dims(variable)
     field = next(each for each in layout.fields if each.name == variable)
     reconstruction = rebuilt[variable].variable.squeeze(layout.sample_dims).transpose(*dims).to_numpy()
     with storage_errors():
@@ -119,7 +117,7 @@ def _rows(result: Result, projection: Projection, rebuilt: xr.Dataset, variable:
         raise SettingsError("The data lacks some of the fitted variants, so it cannot be set beside them all.")
     if result.settings.scale == "binomial":
         original = np.where(original < 0, np.nan, original)
-    if (flipped := projection.projector.flipped) is not None:
+    if (flipped := scoring.projector.flipped) is not None:
         original = np.where(flipped, 2 - original, original)
     return np.stack([original.reshape(reconstruction.shape), reconstruction])
 

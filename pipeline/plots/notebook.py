@@ -3,21 +3,11 @@
 from html import escape
 from itertools import accumulate
 
-from pipeline.core.names import MODE
+from pipeline.analysis.modes import headline
 from pipeline.errors import listing
 from pipeline.store.result import Result
 
 _MOST_ROWS = 20
-
-
-def headline(result: Result) -> str:
-    dataset = result.dataset
-    count, share = dataset.sizes[MODE], float(dataset["explained_variance_ratio"].sum())
-    rotated = "rotated " if "rotation" in dataset.attrs else ""
-    return (
-        f"{count:,} {rotated}{'mode holds' if count == 1 else 'modes hold'} {share:.1%} of the variance of "
-        f"{dataset.attrs['n_samples']:,} samples × {dataset.attrs['n_features']:,} features"
-    )
 
 
 def verdict(result: Result) -> str:

@@ -5,12 +5,21 @@ reconstruction, with every mode shrunk by the share of it that is noise. For giv
 small linear system for each line, so no filled value is ever stored.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
+from pipeline.core.names import WEIGHT
 from pipeline.core.records import record
+from pipeline.kernels.dense import DenseTile
+from pipeline.kernels.tile import Tile
+from pipeline.labels.design import Rows
+from pipeline.prepare import regression
+from pipeline.prepare.step import Known, Step
+
+if TYPE_CHECKING:
+    from pipeline.prepare.recipe import Recipe
 
 _WORK_CELLS = 1_000_000
 WORK_BYTES = 4 * 8 * _WORK_CELLS
@@ -49,3 +58,75 @@ class LowRank(NamedTuple):
             system = np.eye(width) - overlap_in_gaps(gaps[some], self.analysis, self.synthesis)
             amounts = np.linalg.solve(system, (lines[some] @ self.analysis)[:, :, None])[:, :, 0]
             lines[some] += gaps[some] * (amounts @ self.synthesis.T)
+
+
+@record
+class SampleFill(NamedTuple):
+    """Fills each sample from modes over the features. These hold for data as the last round prepared it."""
+
+    modes: LowRank
+    known: Known
+
+    def apply(self, tile: DenseTile, later: "Recipe") -> None:
+        holes = tile.gaps.holes(self.known["live"] & (self.known[WEIGHT] != 0), tile.live)
+        if holes is None:
+            return
+        copy = DenseTile(tile.values.astype(float), np.dtype(float), tile.window, later.genotypes, in_place=True)
+        later.apply(copy, self.known)
+        lines = copy.values
+        lines[holes] = 0
+        self.modes.fill(lines, holes)
+        later.invert(lines, tile.window.rows, self.known)
+        tile.fill(holes, lines)
+
+
+@record
+class FeatureFill(NamedTuple):
+    """Fills each feature from modes over the samples, among which are those that centring and regression remove."""
+
+    modes: LowRank
+
+    @classmethod
+    def of(cls, vectors: Array, shrunk: Array, recipe: "Recipe", rows: Rows | None, live: Array) -> "FeatureFill":
+        # Centring and regression take `shapes @ fitting.T @ x` from a feature x.
+        averaging = live / live.sum()
+        shapes, fitting = (
+            np.tile(live[:, None], recipe.center).astype(float),
+            np.tile(averaging[:, None], recipe.center),
+        )
+        if recipe.design and rows:
+            # The regression is linear, so running it on the identity gives its matrix.
+            sums = regression.Sums.of(rows, np.zeros((len(live), 0)), live)
+            centred = regression.summing_matrix(rows, live).toarray() - sums.count * averaging
+            fit = regression.solve(recipe.design, sums._replace(data=centred))
+            restored = 0 if recipe.center else averaging if recipe.design.group is None else fit.anomaly_mean
+            shapes = np.column_stack([rows.group[:, None] == np.arange(rows.groups), rows.time]) * live[:, None]
+            fitting = np.vstack([fit.level + averaging - restored, fit.slope]).T
+        modes = vectors - fitting @ (shapes.T @ vectors)
+        damping = DAMPING if recipe.design else 1  # a feature may have no value in some group, but always has a mean
+        return cls(LowRank(np.hstack([fitting, modes]), np.hstack([shapes * damping, shrunk])))
+
+    def apply(self, tile: DenseTile, later: "Recipe") -> None:
+        holes = tile.gaps.holes(~tile.gaps.columns, tile.live)
+        if holes is None:
+            return
+        lines = np.where(tile.gaps.mask, 0, tile.values.astype(float))
+        # Departures from the mean keep more digits. Without centring, the modes describe the values themselves.
+        mean = lines.sum(axis=0) / tile.gaps.counts(len(lines)) * later.center
+        lines -= ~tile.gaps.mask * mean
+        self.modes.fill(lines.T, holes.T)
+        tile.fill(holes, lines + mean)
+
+
+class Fill(Step):
+    """Does nothing in the first round, in which gaps hold the mean. `later` has the steps that follow."""
+
+    def __init__(self, later: "Recipe") -> None:
+        self.later = later
+
+    def work_bytes(self, samples: int, features: int) -> int:
+        return 40 * samples * features + WORK_BYTES
+
+    def apply(self, tile: Tile, known: Known) -> None:
+        if known.get("fill") and isinstance(tile, DenseTile):  # a sparse tile has no gaps
+            known["fill"].apply(tile, self.later)

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.analysis.modes import headline
 from pipeline.core import progress
 from pipeline.core.names import MODE
 from pipeline.errors import PipelineError
 from pipeline.labels.conforming import open_like
 from pipeline.labels.selection import label_text
-from pipeline.plots import Plots, notebook
+from pipeline.plots import Plots
 from pipeline.plots.colouring import natural_color
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
@@ -51,11 +52,11 @@ def contents_of(result: Result, color: str | None, pictured_modes: int, original
     errors = dataset["error_estimate"].to_numpy() if "error_estimate" in dataset else np.empty(0)
     return {
         "name": result.location.name if result.location else "a result",
-        "headline": notebook.headline(result),
+        "headline": headline(result),
         "converged": bool(dataset.attrs["converged"]),
         "tolerance": f"{result.settings.tolerance:g}",
         "worst_error": f"{np.nanmax(errors):.1e}" if np.isfinite(errors).any() else "",
-        "rotated": "rotation" in dataset.attrs,
+        "rotated": bool(result.method),
         "scree": scree,
         "variances": tables.variances(result),
         "samples": samples,

@@ -32,7 +32,7 @@ def variances(result: Result) -> Table:
         "Share": list(map(share_text, shares)),
         "Cumulative": list(map(share_text, shares.cumsum())),
     }
-    if "rotation" not in dataset.attrs:
+    if not result.method:
         columns["Separated"] = ["yes" if each else "no" for each in north(result)["separated"].to_numpy()]
     for head, name in (("Error estimate", "error_estimate"), ("Residual", "residual")):
         if name in dataset:

@@ -1,35 +1,29 @@
 """The pass that copies variables into sinks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from pipeline.core import memory
-from pipeline.runtime.jobs import Block, Job, Part, Scan
-from pipeline.runtime.scheduling import Runtime
+from pipeline.core.boxes import Grid
+from pipeline.core.memory import Footprint
+from pipeline.runtime.jobs import Block, Gathering, Part, Scan
 from pipeline.sources.source import Field
-from pipeline.store.sinks import Sink
+from pipeline.store.sinks import Gather, Piece, Sink
 
 
-class _Copy(Job[None]):
-    def __init__(self, copies: Sequence[tuple[Field, Sink]]) -> None:
+class Copy(Gathering):
+    """Each field is read in the boxes of its sink. A sink that `encodes` makes copies of its own."""
+
+    def __init__(self, copies: Sequence[tuple[Field, Sink]], encodes: bool = True) -> None:
         self.scan = Scan(tuple(Part(field, sink.grid) for field, sink in copies))
         self.sinks = [sink for _, sink in copies]
+        dense = max(grid.cells * max(field.dtype.itemsize, 4) for field, grid in self.scan.parts)
+        self.work_bytes = 3 * dense if encodes else self.scan.block_bytes
 
-    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> None:
-        for _, (block,) in reads:
-            values = block.values
-            self.sinks[block.part].put(block.place, values.toarray() if hasattr(values, "toarray") else values)
-
-    def merge(self, first: None, second: None) -> None:
-        return None
-
-
-def copying(scan: Scan, client: int = 0) -> memory.Phase:
-    """Reading blocks and writing them out, with an encoder's copies."""
-    dense = max(grid.cells * max(field.dtype.itemsize, 4) for field, grid in scan.parts)
-    return memory.Phase(task=scan.read_bytes + 3 * dense, shared=scan.resident_bytes, client=client)
+    def each(self, blocks: list[Block]) -> list[tuple[int, Piece]]:
+        ((part, place, _, values),) = blocks
+        pieces = self.sinks[part].put(place, values.toarray() if hasattr(values, "toarray") else values)
+        return [(part, piece) for piece in pieces]
 
 
-def copy(runtime: Runtime, copies: Sequence[tuple[Field, Sink]], title: str, name: str) -> None:
-    """Each field is read in the boxes of its sink."""
-    if copies:
-        runtime.once(name, lambda: runtime.run(_Copy(copies), title, name))
+def copying(parts: Sequence[tuple[Field, Grid]], client: int = 0) -> Footprint:
+    """For sinks that are yet to be made."""
+    return Copy([(field, Gather(grid, field.dtype)) for field, grid in parts]).footprint(client)

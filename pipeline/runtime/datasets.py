@@ -1,5 +1,6 @@
 """A dataset under construction, in memory or in a staged store. Large variables never pass through the client."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,8 +12,8 @@ from numpy.typing import DTypeLike
 
 from pipeline.core import memory
 from pipeline.core.boxes import Array, Grid
-from pipeline.runtime.copying import copy, copying
-from pipeline.runtime.jobs import Part, Scan
+from pipeline.core.location import Location
+from pipeline.runtime.copying import Copy
 from pipeline.runtime.scheduling import Runtime
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.sources.arrays import NumpyReader, field_of
@@ -26,8 +27,10 @@ CHUNK_BYTES = 8_000_000
 _LABEL_BYTES = 200  # of a text or a cftime date, as a Python object on its way through
 
 
-def local_runtime(like: Runtime) -> Runtime:
-    """For arrays that the client already holds."""
+def runtime_for(fields: Sequence[Field], like: Runtime) -> Runtime:
+    """Arrays that the client already holds are not worth sending to a cluster, or checkpointing."""
+    if not all(isinstance(field.reader, NumpyReader) for field in fields):
+        return like
     runtime = ThreadRuntime(like.budget.memory_bytes)
     runtime.threads = min(runtime.threads, like.threads)
     return runtime
@@ -35,6 +38,25 @@ def local_runtime(like: Runtime) -> Runtime:
 
 class Output(ABC):
     """A name with a slash is in a subgroup."""
+
+    runtime: Runtime
+    attrs: Mapping[str, Any]
+    labels: Mapping[str, xr.Variable]
+
+    def describe(self, attrs: Mapping[str, Any], labels: Mapping[str, xr.Variable]) -> None:
+        """Add the attributes and the coordinates."""
+        self.attrs, self.labels = {**attrs, "labels": json.dumps(list(labels))}, labels
+        self.put(labels)
+
+    def put_fields(self, copies: Sequence[tuple[Field, Grid]], title: str) -> None:
+        """Each field in the boxes of its grid."""
+        sinks = [(field, self.sink(field.name, field.dims, grid, field.dtype, field.attrs)) for field, grid in copies]
+        pieces = self.runtime.run_once(Copy(sinks), title, "fields")
+        for number, (field, _) in enumerate(copies):
+            self.collect(field.name, (piece for part, piece in pieces if part == number))
+
+    @abstractmethod
+    def publish(self) -> "Location | MemoryOutput": ...
 
     @abstractmethod
     def sink(self, name: str, dims: Sequence[str], grid: Grid, dtype: DTypeLike, attrs: Mapping[str, Any]) -> Sink:
@@ -55,7 +77,8 @@ class Output(ABC):
 
 
 class MemoryOutput(Output):
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
         self.variables: dict[str, xr.Variable] = {}
         self._open: dict[str, tuple[Gather, Sequence[str], Mapping[str, Any]]] = {}
 
@@ -79,12 +102,16 @@ class MemoryOutput(Output):
         assert isinstance(sink, Gather)
         return table_field(sink.assemble(pieces), dims)
 
-    def dataset(self, group: str, labels: Iterable[str], attrs: Mapping[str, Any]) -> xr.Dataset:
-        own = {
-            name.rpartition("/")[2]: each for name, each in self.variables.items() if name.rpartition("/")[0] == group
-        }
-        coords = xr.Coordinates({name: own.pop(name) for name in labels}, indexes={})
-        return xr.Dataset(own, coords, attrs)
+    def publish(self) -> "MemoryOutput":
+        return self
+
+    def dataset(self) -> xr.Dataset:
+        own = {name: each for name, each in self.variables.items() if "/" not in name}
+        return xr.Dataset(own, xr.Coordinates({name: own.pop(name) for name in self.labels}, indexes={}), self.attrs)
+
+    def subgroup(self, group: str) -> xr.Dataset:
+        own = {name: each for name, each in self.variables.items() if name.startswith(f"{group}/")}
+        return xr.Dataset({name.removeprefix(f"{group}/"): each for name, each in own.items()})
 
 
 def table_grid(shape: Sequence[int]) -> Grid:
@@ -101,10 +128,11 @@ class StoreOutput(Output):
     def __init__(self, workspace: Workspace, runtime: Runtime) -> None:
         self.workspace, self.runtime, self.writer = workspace, runtime, GroupWriter(workspace.staged)
         self._ragged: dict[str, tuple[Field, Sink]] = {}
-        self._puts = 0
+        self._puts, self._groups = 0, {""}
 
     def sink(self, name: str, dims: Sequence[str], grid: Grid, dtype: DTypeLike, attrs: Mapping[str, Any]) -> Sink:
         regular = Grid.regular(grid.shape, grid.steps)
+        self._groups.add(name.rpartition("/")[0])
         target = self.writer.declare(name, dims, regular, dtype, attrs)
         if grid.is_regular:
             return target
@@ -115,13 +143,14 @@ class StoreOutput(Output):
 
     def collect(self, name: str, pieces: Iterable[Piece]) -> None:
         if name in self._ragged:
-            copy(self.runtime, [self._ragged.pop(name)], "Writing", f"gather-{name}")
+            self.runtime.run_once(Copy([self._ragged.pop(name)]), "Writing", f"gather-{name}")
 
     def put(self, variables: Mapping[str, xr.Variable]) -> None:
         held: list[tuple[Field, Sink]] = []
         stored: list[tuple[Field, Sink]] = []
         for name, variable in variables.items():
             check_name(name.rpartition("/")[2])
+            self._groups.add(name.rpartition("/")[0])
             grid = _label_grid(variable)
             sink = self.writer.declare_like(name, variable, grid)
             if grid.count == 1:
@@ -130,8 +159,9 @@ class StoreOutput(Output):
                 field = field_of(name, variable)
                 (held if isinstance(field.reader, NumpyReader) else stored).append((field, sink))
         self._puts += 1
-        copy(local_runtime(self.runtime), held, "Writing", "held")
-        copy(self.runtime, stored, "Copying labels", f"labels-{self._puts}")
+        for copies in filter(None, (held, stored)):
+            runtime = runtime_for([field for field, _ in copies], self.runtime)
+            runtime.run_once(Copy(copies), "Copying labels", f"labels-{self._puts}")
 
     def buffer(self, name: str, written: Grid, read: Grid) -> Sink:
         return Spool(self.workspace.spools / name, written, read, np.float64)
@@ -140,11 +170,11 @@ class StoreOutput(Output):
         assert isinstance(sink, Spool)
         return sink.as_field("table", dims)
 
-    def publish(self, attrs: Mapping[str, Any], labels: Mapping[str, xr.Variable], groups: Sequence[str] = ()) -> None:
-        for name in groups:
+    def publish(self) -> Location:
+        for name in self._groups - {""}:
             self.writer.subgroup(name)
-        self.writer.finish(attrs, [name for name, each in labels.items() if each.dims != (name,)])
-        self.workspace.publish()
+        self.writer.finish(self.attrs, [name for name, each in self.labels.items() if each.dims != (name,)])
+        return self.workspace.publish()
 
 
 def _cell_bytes(variable: xr.Variable) -> int:
@@ -160,22 +190,11 @@ def _label_grid(variable: xr.Variable) -> Grid:
     return Grid.regular(variable.shape, steps).coalesced(cells)
 
 
-def label_phase(labels: Mapping[str, xr.Variable], in_memory: bool) -> memory.Phase:
+def label_footprint(labels: Mapping[str, xr.Variable], in_memory: bool) -> memory.Footprint:
     """Of copying labels into an output."""
     if in_memory:
-        return memory.Phase(
+        return memory.Footprint(
             client=sum(each.size * min(_cell_bytes(each), 80) for each in labels.values() if not each._in_memory)
         )
     largest = max((_label_grid(each).cells * _cell_bytes(each) for each in labels.values()), default=0)
-    return memory.Phase(task=math.ceil(largest * 6))
-
-
-def write_fields(output: StoreOutput, copies: Sequence[tuple[Field, Grid]], title: str) -> None:
-    """Each field in the boxes of its grid."""
-    scan = Scan(tuple(Part(*each) for each in copies))
-    runtime = output.runtime
-    runtime.threads = min(runtime.threads, memory.threads_or_refuse([copying(scan)], runtime.budget, title))
-    sinks = [(field, output.sink(field.name, field.dims, grid, field.dtype, field.attrs)) for field, grid in copies]
-    copy(runtime, sinks, title, "fields")
-    for field, _ in copies:
-        output.collect(field.name, ())
+    return memory.Footprint(task=math.ceil(largest * 6))

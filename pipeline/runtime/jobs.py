@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pipeline.core.boxes import Box, Grid, even_slices
+from pipeline.core.memory import Footprint
 from pipeline.sources.source import Field
 
 Partial = TypeVar("Partial")
@@ -112,11 +113,18 @@ class Scan:
 
 
 class Job(ABC, Generic[Partial]):
-    """Travels to every worker once a pass. Partials are records, so that they can be checkpointed."""
+    """A pass. It is sent to every worker once. Partials are records, so that they can be checkpointed."""
 
     scan: Scan
     partial_bytes: int = 0
+    work_bytes: int = 0  # that one fold needs beside its reads and its partial
+    shared_bytes: int = 0  # of the job itself
     repeats: bool = False  # one of many steps, so that losing all of it loses little of the run
+
+    def footprint(self, client: int = 0) -> Footprint:
+        """`client` is what the caller holds meanwhile."""
+        task = self.scan.read_bytes + self.work_bytes
+        return Footprint(task, self.partial_bytes, self.shared_bytes, client, self.scan.resident_bytes)
 
     @abstractmethod
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Partial:
@@ -125,3 +133,16 @@ class Job(ABC, Generic[Partial]):
     @abstractmethod
     def merge(self, first: Partial, second: Partial) -> Partial:
         """Must leave both unchanged, since a task may run twice."""
+
+
+class Gathering(Job[tuple[Any, ...]]):
+    """A pass that treats each read on its own, and hands back a few things from each, in order."""
+
+    @abstractmethod
+    def each(self, blocks: list[Block]) -> Iterable[Any]: ...
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> tuple[Any, ...]:
+        return tuple(thing for _, blocks in reads for thing in self.each(blocks))
+
+    def merge(self, first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+        return first + second

@@ -31,6 +31,10 @@ class Runtime(ABC):
         partial: Partial = self._execute(job, title, checkpoints, saved)
         return partial
 
+    def run_once(self, job: Job[Partial], title: str, name: str) -> Partial:
+        partial: Partial = self.once(name, lambda: self.run(job, title, name))
+        return partial
+
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
         """The value that an earlier run saved under this name, or else a new one."""
         if saved := self.checkpoints.load(name):

@@ -1,4 +1,4 @@
-"""The stored result: its names, and opening one. docs/result.md describes the format."""
+"""A result, in memory or in its store. docs/result.md describes the format."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 import zarr
 
+from pipeline.core.boxes import Array
 from pipeline.core.location import Location, storage_errors
 from pipeline.core.names import OVER_FEATURES, RESERVED, STATE
 from pipeline.errors import InputError
@@ -19,15 +20,10 @@ from pipeline.sources import arrays, zarr_store
 from pipeline.sources.source import Field
 from pipeline.store.group import check_name
 from pipeline.store.pinning import Pin
+from pipeline.store.schema import NEWEST_FORMAT, suffixed
 
-FORMAT_VERSION = 1
 _LOADED_BYTES = 4_000_000  # of one variable; larger ones stay in the store
 _LONGEST_INDEX = 1_000_000
-
-
-def suffixed(name: str, variable: str, variables: Iterable[str]) -> str:
-    """The name of something over one variable's features."""
-    return f"{name}_{variable}" if len(list(variables)) > 1 else name
 
 
 def labels_of(data: Data, scores: bool) -> dict[str, xr.Variable]:
@@ -40,7 +36,7 @@ def labels_of(data: Data, scores: bool) -> dict[str, xr.Variable]:
 
 
 def check_names(data: Data) -> None:
-    variables = [field.name for field in data.layout.fields]
+    variables = data.layout.names
     taken = {
         *RESERVED,
         *(suffixed(name, variable, variables) for name in OVER_FEATURES for variable in variables),
@@ -112,6 +108,20 @@ class Result:
         return variables
 
     @property
+    def method(self) -> dict[str, Any] | None:
+        """The name and arguments of the method that mixed the principal modes into these, if one did."""
+        return self.info("rotation") if "rotation" in self.dataset.attrs else None
+
+    @cached_property
+    def unmixing(self) -> Array | None:
+        """U: the components @ U are the principal ones, and the principal scores @ U.T are this result's."""
+        return np.linalg.inv(self.state["mixing"].to_numpy()) if self.method else None
+
+    def principal(self, name: str) -> Array:
+        """A variable over the modes as the fit gave it, before any method."""
+        return (self.state if self.method else self.dataset)[name].to_numpy()
+
+    @property
     def sample_dims(self) -> tuple[str, ...]:
         return tuple(self.info("sample_dims"))
 
@@ -133,6 +143,9 @@ class Result:
             sources = [zarr_store.from_node(each, str(self.location)) for each in (root, root[STATE])]
         fields = {**sources[0].fields, **{f"{STATE}/{name}": each for name, each in sources[1].fields.items()}}
         return {name: self.pin.field(each) for name, each in fields.items()} if self.pin else fields
+
+    def holds(self, name: str, variable: str) -> bool:
+        return suffixed(name, variable, self.variables) in self._fields
 
     def field(self, name: str, variable: str | None = None) -> Field:
         """A variable that tasks can read by boxes, such as `scores`, or `state/factor` of one input variable."""
@@ -161,7 +174,7 @@ def open_result(location: Location) -> Result:
 def _check_version(version: object, location: Location) -> None:
     if not isinstance(version, int):
         raise InputError(f"{location} is a Zarr store, but no result of a fit.")
-    if version > FORMAT_VERSION:
+    if version > NEWEST_FORMAT:
         raise InputError(f"{location} has the format version {version}. Upgrade pca-pipeline to open it.")
 
 

@@ -173,7 +173,7 @@ class Workspace:
     def _bytes_kept(self) -> int:
         return sum(root.fs.du(root.path) for root in self._roots if root.is_local and root.exists())
 
-    def publish(self) -> None:
+    def publish(self) -> Location:
         assert self.partial is not None and self.output is not None
         self._background.close()
         self.check_lock()
@@ -185,6 +185,7 @@ class Workspace:
         if note.is_local:
             durability.flush_all([Path(note.path), Path(self.partial.path)])
         publish(self.staged, self.output, names, self.check_lock)
+        return self.output
 
     def _finish_publishing(self) -> None:
         assert self.partial is not None and self.output is not None

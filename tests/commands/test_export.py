@@ -3,9 +3,8 @@ import pandas as pd
 import pytest
 
 import pipeline
+from pipeline.commands.tables import sheets
 from pipeline.errors import StorageError
-from pipeline.exports import export_loadings, sheets
-from pipeline.settings import Settings
 from tests.reference import low_rank, reference, sea
 
 X = low_rank(40, 5)
@@ -28,8 +27,7 @@ def test_transform_and_convert_write_labelled_scores(suffix, tmp_path, monkeypat
 
 def test_loadings_have_a_row_for_each_cell(tmp_path):
     field = sea()
-    table = pd.read_csv(
-        export_loadings(pipeline.fit(field, n_components=2)._result, Settings(output=tmp_path / "l.csv"))
-    )
+    pipeline.fit(field, n_components=2).export(tmp_path / "l.csv", "loadings")
+    table = pd.read_csv(tmp_path / "l.csv")
     np.testing.assert_allclose(table[["PC1", "PC2"]].T, reference(field.values, 2).components, atol=1e-6)
     np.testing.assert_array_equal(table.lat, np.repeat(field.lat.values, 12))

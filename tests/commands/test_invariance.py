@@ -66,10 +66,10 @@ def test_chunks_along_the_wrong_side_are_restaged_once(solver, chunks, small_blo
         store(x, tmp_path / "in.zarr", chunks),
         {"n_components": 3, "solver": solver, "output": tmp_path / "out"},
     )
-    from pipeline.linalg import planner
+    from pipeline.linalg import routes
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(planner._SCRATCH_SECONDS, True, (-1e-6, 0))
+        patch.setitem(routes._SCRATCH_SECONDS, True, (-1e-6, 0))
         assert pipeline.plan(path, **settings).restaged
         model = pipeline.fit(path, **settings)
     assert_matches(model, reference(x, 3))

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 
 import pipeline
-from pipeline.applying import reconstruct
+from pipeline.commands import reconstruct
 from tests.reference import reference, sea
 
 

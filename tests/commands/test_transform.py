@@ -105,9 +105,9 @@ def test_a_month_that_the_fit_never_saw():
 
 
 def test_a_model_too_large_to_hold_is_read_in_slices(monkeypatch, tmp_path):
-    from pipeline.applying import projector
+    from pipeline.linalg import stored
 
-    monkeypatch.setattr(projector, "SLICE_BYTES", 500)
+    monkeypatch.setattr(stored, "SLICE_BYTES", 500)
     model = pipeline.fit(sea(), n_components=3, output=tmp_path / "model")
     np.testing.assert_allclose(model.transform(sea()), model.dataset.scores, atol=1e-9)
     xr.testing.assert_allclose(model.reconstruct(), pipeline.fit(sea(), n_components=3).reconstruct())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.solvers import krylov
+from pipeline.linalg.solvers import krylov
 from tests.reference import SOLVERS, assert_matches, low_rank, reference, store, with_singular_values
 
 every_solver = pytest.mark.parametrize("solver", SOLVERS)

@@ -6,7 +6,6 @@ from click.testing import CliRunner
 import pipeline
 from pipeline.analysis.significance import north
 from pipeline.cli import main
-from pipeline.methods import rotation
 from tests.cases import CASES
 from tests.reference import low_rank, sea
 
@@ -41,7 +40,7 @@ def test_saved_and_loaded(tmp_path, monkeypatch):
     model = pipeline.fit(field, n_components=5, updatable=True, output=tmp_path / "a.zarr")
     held = model.rotate(modes=3)
     monkeypatch.setattr("pipeline.runtime.datasets.CHUNK_BYTES", 800)
-    monkeypatch.setattr(rotation, "CHUNK_BYTES", 800)
+    monkeypatch.setattr("pipeline.methods.method.CHUNK_BYTES", 800)
     ran = CliRunner().invoke(main, ["rotate", str(tmp_path / "a.zarr"), str(tmp_path / "b.zarr"), "--modes", "3"])
     assert ran.exit_code == 0 and "rotated by varimax" in ran.stdout
     loaded = pipeline.load(tmp_path / "b.zarr")

@@ -165,10 +165,13 @@ def test_a_base_period(solver, center):
     assert_transform_repeats_scores(model, field)
 
 
-def test_gaps_are_filled_before_the_regression(solver):
+@pytest.mark.parametrize("detrend", [False, True])
+def test_a_gap_holds_the_mean_of_its_own_month_and_time(solver, detrend):
     field = with_gaps(seasonal(sea()))
-    model = pipeline.fit(field, n_components=3, solver=solver, anomalies="month", missing="mean")
-    assert_matches(model, reference(residuals(mean_filled(flat(field)), months(field)), 3))
+    design = np.hstack([months(field), days(field) * detrend])
+    left = np.hstack([residuals(column[:, None], design) for column in flat(field).T])
+    model = pipeline.fit(field, n_components=3, solver=solver, anomalies="month", detrend=detrend, missing="mean")
+    assert_matches(model, reference(mean_filled(left), 3))
     assert_transform_repeats_scores(model, field)
 
 

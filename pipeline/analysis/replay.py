@@ -1,0 +1,52 @@
+"""The fitted data after the result's own recipe, for the analyses that read the data again."""
+
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from pipeline.analysis.fitted import Fitted
+from pipeline.core.boxes import Array
+from pipeline.core.names import LEADING_DIMS
+from pipeline.kernels.dense import DenseTile
+from pipeline.kernels.tile import Window
+from pipeline.labels.design import design_for
+from pipeline.prepare.recipe import Recipe
+
+
+class Replay(NamedTuple):
+    """Samples and features that take no part are rows and columns of zeros."""
+
+    recipe: Recipe
+    centred: Any  # as the recipe's head leaves it, so features of weight 0 are still there
+    matrix: Any  # that was decomposed
+
+    @classmethod
+    def of(cls, fitted: Fitted) -> "Replay":
+        fitted.require_fitted_samples()
+        result, rows, live = fitted.result, fitted.blocks.rows, fitted.live_samples[:, None]
+        recipe = Recipe.of(result.settings, design_for(fitted.data, result.settings, result.info("regression")))
+        names = [name for name in recipe.replayed if result.holds(name, next(iter(result.variables)))]
+        tables = [da.nan_to_num(fitted.stored(name)) for name in names]
+
+        def known(tables: tuple[Array, ...]) -> dict[str, Array]:
+            return {name: each if name in LEADING_DIMS else each[0] for name, each in zip(names, tables, strict=True)}
+
+        def centre(raw: Array, *tables: Array, block_id: tuple[int, int] = (0, 0)) -> Any:
+            window = Window(rows=recipe.rows(rows.box(block_id[0])))
+            tile = DenseTile(raw.copy(), raw.dtype, window, in_place=True)
+            recipe.head.apply(tile, known(tables))
+            return tile.values
+
+        def tail(*tables: Array) -> Array:
+            return np.array(recipe.tail_as_one(known(tables)))
+
+        meta = np.empty((0, 0))
+        centred = da.map_blocks(centre, fitted.raw, *tables, chunks=fitted.raw.chunks, meta=meta)
+        offset, factor = da.map_blocks(tail, *tables, chunks=((2,), fitted.raw.chunks[1]), meta=meta)
+        if fitted.fill is not None:
+            centred = da.where(
+                da.isnan(fitted.raw) & (factor != 0), fitted.fill / da.where(factor, factor, 1) + offset, centred
+            )
+        centred = da.where(live & fitted.live_features, centred, 0)
+        return cls(recipe, centred, (centred - offset) * factor * live)

@@ -1,1 +1,0 @@
-"""Applying a fitted result: new data to scores, and scores back to data."""

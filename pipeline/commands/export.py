@@ -1,0 +1,48 @@
+"""`export`: a result's scores or loadings as a table, with one row for each sample or feature."""
+
+from dataclasses import dataclass
+
+from pipeline.commands.command import OnResult, Written
+from pipeline.commands.session import Session
+from pipeline.commands.tables.sheets import Sheet
+from pipeline.commands.tables.table_output import TableOutput
+from pipeline.commands.tables.writing import SUFFIXES, disk_bytes, is_table, writing_footprint
+from pipeline.core.names import MODE
+from pipeline.errors import InputError, SettingsError
+from pipeline.runtime.datasets import Output
+
+
+@dataclass(frozen=True)
+class Export(OnResult):
+    what: str = "scores"
+
+    def __post_init__(self) -> None:
+        if self.what not in ("scores", "loadings"):
+            raise SettingsError(f"Cannot export {self.what!r}. Choose from: scores, loadings.")
+        if self.what == "scores" and "scores" not in self.result.dataset:
+            raise InputError("This result holds no scores, since it was fitted with scores: false. Use transform.")
+        if not is_table(self.settings.output):
+            suffixes = ", ".join(SUFFIXES)
+            raise SettingsError(f"The {self.what} are written as a table. Give an output that ends in {suffixes}.")
+
+    def _sheets(self) -> list[Sheet]:
+        result, several = self.result, len(self.result.variables) > 1
+        if self.what == "scores":
+            return [Sheet.of(result.field("scores"), result.labels((*result.sample_dims, MODE)))]
+        return [
+            Sheet.of(
+                result.field("components", name), result.labels((*result.feature_dims(name), MODE)), name * several
+            )
+            for name in result.variables
+        ]
+
+    def write(self, session: Session) -> Output:
+        sheets = self._sheets()
+        scratch, size = disk_bytes(sheets, session.workspace)
+        session.start("This export", [writing_footprint(sheets)], size, scratch)
+        output = TableOutput(session.workspace, session.runtime, sheets)
+        output.describe({}, {})
+        return output
+
+    def opened(self, written: Written) -> str:
+        return str(written)

@@ -1,0 +1,111 @@
+"""`fit`: from an input to a result. `fit_data` reads as the whole of it."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from pipeline.commands import history, moments, summary
+from pipeline.commands.command import ResultCommand, Written
+from pipeline.commands.session import Session
+from pipeline.core import memory
+from pipeline.core.memory import Budget
+from pipeline.core.names import MODE, STATE, WEIGHT
+from pipeline.core.progress import log
+from pipeline.errors import InputError
+from pipeline.labels.design import design_for
+from pipeline.labels.layout import Data, arrange
+from pipeline.labels.weights import Weights
+from pipeline.linalg import planner
+from pipeline.linalg.decomposition import decompose
+from pipeline.linalg.factors import write_factors
+from pipeline.linalg.routes import Problem
+from pipeline.linalg.solvers.solver import Target
+from pipeline.prepare.recipe import Recipe
+from pipeline.runtime import machine
+from pipeline.runtime.datasets import Output, label_footprint
+from pipeline.settings import Settings
+from pipeline.sources import open_input
+from pipeline.sources.source import Source
+from pipeline.store.result import Result, check_names, labels_of
+from pipeline.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Fit(ResultCommand):
+    def source(self) -> Source:
+        return open_input(self.settings)
+
+    def write(self, session: Session) -> Output:
+        return fit_data(session, arrange(session.source, self.settings), self.settings)
+
+    def opened(self, written: Written) -> Result:
+        result = super().opened(written)
+        summary.warn_of_caveat(result)
+        return result
+
+
+def problem_of(
+    data: Data, settings: Settings, workspace: Workspace, budget: Budget, parent: Result | None = None
+) -> Problem:
+    check_names(data)
+    fitted = [parent.field(WEIGHT, variable) for variable in parent.variables] if parent else []
+    # A cluster's workers share the client's temporary folder only by luck.
+    has_scratch = bool(settings.output or settings.scratch or not budget.workers) and workspace.scratch_root.is_local
+    return Problem(
+        data=data,
+        recipe=Recipe.of(settings, design_for(data, settings)),
+        weights=Weights(data, settings.weights, [xr.Variable(field.dims, field.read()) for field in fitted]),
+        target=Target(settings.n_components, settings.tolerance, settings.seed),
+        solver=settings.solver,
+        scores=settings.scores,
+        updatable=settings.updatable,
+        in_memory=not settings.output,
+        scratch=workspace.spools / "input",
+        labels=label_footprint(labels_of(data, settings.scores), in_memory=not settings.output),
+        earlier=moments.moments_of(parent) if parent else None,
+        cache_bytes=machine.memory_bytes() // 2 * has_scratch,
+        scratch_fits=lambda size: workspace.shortage(size, 0) is None,
+    )
+
+
+def fit_data(session: Session, data: Data, settings: Settings, parent: Result | None = None) -> Output:
+    """With a `parent`, the data's moments are merged into its."""
+    runtime, workspace, layout = session.runtime, session.workspace, data.layout
+    for line in data.extents(list(settings.select or ())):
+        log.info("%s", line)
+    problem = problem_of(data, settings, workspace, runtime.budget, parent)
+    route, _ = planner.choose(problem, runtime.budget)
+    seen = history.seen_after(parent, data, session) if settings.updatable else None
+    cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
+    output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
+    log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
+
+    panels = route.stored.restage(workspace.spools / "input", runtime) if route.restaged else route.stored
+    matrix = problem.matrix(panels, route.dtype).run_on(runtime, settings.updatable, problem.earlier)
+    outcome = decompose(matrix, route)
+    if parent is not None and matrix.facts.n_samples == parent.dataset.attrs["n_samples"]:
+        raise InputError(
+            f"Every sample of {data.source.name} is empty, or has gaps and is dropped, so there is nothing to add. "
+            "Check that it has the fit's mask."
+        )
+
+    modes = summary.modes_of(outcome, matrix)
+    footprints = replace(outcome.route, modes=modes.number).output_footprints  # only now is a fraction a count
+    runtime.threads = memory.threads_or_refuse(footprints, runtime.budget, f"Writing {modes.number:,} modes")
+    write_factors(matrix, modes, settings.scores, output, partial(moments.follow, parent, output) if parent else None)
+    output.put(summary.mode_variables(outcome, modes, matrix))
+
+    saved = parent.info("settings") | {"scores": settings.scores} if parent else settings.saved()
+    attrs = summary.attributes(outcome, modes, matrix, saved, session.fingerprint)
+    attrs |= {"parent": parent.dataset.attrs["id"]} if parent else {}
+    if seen is not None:
+        output.put(
+            moments.variables_of(matrix.known.moments) | {f"{STATE}/seen": xr.Variable("seen_label", seen.hashes)}
+        )
+        attrs["seen"] = json.dumps({"batches": seen.batches, "inputs": seen.inputs})
+    labels = {MODE: xr.Variable(MODE, np.arange(1, modes.number + 1)), **labels_of(data, settings.scores)}
+    output.describe(attrs, labels)
+    return output

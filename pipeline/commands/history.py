@@ -1,0 +1,107 @@
+"""Which samples the moments of an updatable result hold, so that none is counted twice."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+import xxhash
+
+from pipeline.commands.session import Session
+from pipeline.core.boxes import Array, even_slices
+from pipeline.core.location import Location
+from pipeline.errors import InputError
+from pipeline.labels.layout import Data
+from pipeline.labels.selection import are_dates, label_text
+from pipeline.sources.source import Source
+from pipeline.store.result import Result
+
+_HEAD_BYTES = 1_000_000
+_LABELS_AT_ONCE = 250_000
+_JULIAN_DAY_1970 = 2_440_588
+_REAL_CALENDARS = ("standard", "proleptic_gregorian")
+
+
+class Seen(NamedTuple):
+    """The samples in the moments. A batch is every combination of its dimensions' labels."""
+
+    hashes: Array  # of all the batches' labels
+    batches: list[dict[str, tuple[int, int]]]  # dimension -> its run of `hashes`
+    inputs: list[tuple[int, str]]  # of batches without labels: bytes looked at, and their digest
+
+
+def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
+    """The parent's samples and these. Raises if they overlap, since a sample must not count twice."""
+    seen = Seen(np.zeros(0, np.uint64), [], [])
+    if parent is not None:
+        seen = Seen(parent.state["seen"].to_numpy(), **parent.info("seen"))
+    source, dims = data.source, data.layout.sample_dims
+    labels = {dim: _labels(data, dim) for dim in dims}
+    files = session.given.files
+    if source.kind == "table" and not any(file.fs.isdir(file.path) for file in files):
+        return seen._replace(inputs=seen.inputs + [_new_file(file, seen) for file in files])
+    if source.kind == "table" or not any(labels.values()):  # a converted table's rows count from the start again
+        mark = (0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} {source.selection}".encode()))
+        if session.fingerprint and mark in map(tuple, seen.inputs):
+            raise InputError(f"The model already holds the samples of {source.name}.")
+        return seen._replace(inputs=[*seen.inputs, mark])
+    hashes = {dim: _hashes(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
+    for batch in seen.batches:
+        shared = {dim: np.isin(hashes[dim], seen.hashes[slice(*batch[dim])]) for dim in dims if dim in batch}
+        if all(each.any() for each in shared.values()):
+            count = np.prod([each.sum() for each in shared.values()])
+            first = ", ".join(
+                f"{d}={label_text(labels[d][0][int(s.argmax())])}" for d, s in shared.items() if labels[d]
+            )
+            raise InputError(
+                f"The model has already seen {count:,} of these samples, such as {first}. Leave them out with select."
+            )
+    ends = np.cumsum([len(seen.hashes), *map(len, hashes.values())]).tolist()
+    batch = {dim: (start, stop) for dim, start, stop in zip(dims, ends[:-1], ends[1:], strict=True)}
+    return Seen(np.concatenate([seen.hashes, *hashes.values()]), [*seen.batches, batch], seen.inputs)
+
+
+def _labels(data: Data, dim: str) -> list[xr.Variable]:
+    names = data.source.multi_indexes.get(dim, (dim,))
+    return [data.source.coords[name] for name in names if name in data.source.coords]
+
+
+def _hashes(levels: list[xr.Variable], size: int) -> Array:
+    def comparable(labels: xr.Variable) -> Array:
+        values = labels.to_numpy()
+        if values.dtype.kind == "O" and getattr(values[0], "calendar", None) in _REAL_CALENDARS:
+            return np.array([_microseconds(each) for each in values], np.int64)  # the same dates, however decoded
+        if values.dtype.kind == "M":
+            return values.astype("M8[us]").view(np.int64)
+        if values.dtype.kind == "f" and (values == values.round()).all():
+            return values.astype(np.int64)
+        if values.dtype.kind in "biuf" and not are_dates(labels):
+            return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
+        return values.astype(object).astype(str).astype(object)
+
+    hashes = np.zeros(size, np.uint64) if levels else np.arange(size, dtype=np.uint64)
+    for level in levels:
+        for run in even_slices(size, _LABELS_AT_ONCE):
+            hashes[run] = hashes[run] * np.uint64(1_000_003) + pd.util.hash_array(comparable(level[run]))
+    return hashes
+
+
+def _microseconds(date: Any) -> int:
+    """Of a cftime date since 1970, as datetime64 counts them."""
+    seconds = (date.toordinal() - _JULIAN_DAY_1970) * 86_400 + date.hour * 3600 + date.minute * 60 + date.second
+    return int(seconds * 1_000_000 + date.microsecond)
+
+
+def _new_file(file: Location, seen: Seen) -> tuple[int, str]:
+    """A file is known by how it starts, which finds a copy of it and a longer version too."""
+    head = file.fs.cat_file(file.path, 0, min(_HEAD_BYTES, file.fs.size(file.path)))
+    if any(size and xxhash.xxh3_64_hexdigest(head[:size]) == digest for size, digest in seen.inputs):
+        raise InputError(f"The model has already seen the rows that {file} starts with. Give only new files.")
+    return len(head), xxhash.xxh3_64_hexdigest(head)
+
+
+def is_over(key: str, source: Source, sample_dims: Collection[str]) -> bool:
+    """Whether this key of `select` chooses samples."""
+    labels = source.coords.get(key, source.coords.get(key.rpartition(".")[0]))
+    return bool(set(sample_dims) & set((key,) if labels is None else labels.dims))

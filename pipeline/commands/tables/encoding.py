@@ -1,0 +1,81 @@
+"""Columns of labels and numbers as the bytes of Parquet, CSV or TSV."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+import xarray as xr
+
+from pipeline.commands.tables.sheets import Sheet
+from pipeline.core.boxes import Array, Grid
+
+_DATES_AT_ONCE = 1_000_000
+_FORMULA = r"^\s*[=+\-@]|^[\t\r]"
+_HARMLESS = r"^[+-]?[0-9]*\.?[0-9]*$"  # a number, or a strand's sign
+
+
+def schema_of(sheets: Sequence[Sheet], as_text: bool) -> pa.Schema:
+    """One for all parts. A label that only some variables have is empty in the rows of the others."""
+    types: dict[str, pa.DataType] = {}
+    for sheet in sheets:
+        types |= {name: _type_of(each, as_text) for name, each in sheet.labels.items() if each.ndim == 0}
+        types |= dict.fromkeys(sheet.numbered, pa.int64())
+        types |= {name: _type_of(each, as_text) for name, each in sheet.labels.items()}
+    return pa.schema(types | dict.fromkeys(sheets[0].modes, pa.from_numpy_dtype(sheets[0].values.dtype)))
+
+
+def _type_of(labels: xr.Variable, as_text: bool) -> pa.DataType:
+    dtype = labels.dtype
+    if not isinstance(dtype, np.dtype) or dtype.kind not in ("biufM" if as_text else "biufmM"):
+        return pa.string()
+    if dtype.kind == "M" and as_text:  # without the digits that are zero throughout
+        for unit, coarse in (("M8[D]", pa.date32()), ("M8[s]", pa.timestamp("s"))):
+            grid = Grid.of_cells(labels.shape, _DATES_AT_ONCE)
+            runs = (labels[grid.box(number)].to_numpy() for number in range(grid.count))
+            if all(((run == run.astype(unit)) | np.isnat(run)).all() for run in runs):
+                return coarse
+    return pa.from_numpy_dtype(dtype.newbyteorder("="))
+
+
+def table_of(columns: Mapping[str, Array], schema: pa.Schema) -> pa.Table:
+    rows = len(columns[schema.names[-1]])
+    arrays = [
+        _array(columns[each.name], each.type) if each.name in columns else pa.nulls(rows, each.type) for each in schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _array(values: Array, kind: pa.DataType) -> pa.Array:
+    if kind != pa.string():
+        return pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), from_pandas=True).cast(kind)
+    items = pd.Index(values).astype(object) if values.dtype.kind == "m" else values.tolist()
+    return pa.array([each if isinstance(each, str) else _text(each) for each in items], kind)
+
+
+def _text(label: Any) -> str | None:
+    if isinstance(label, bytes):
+        return label.decode(errors="replace")
+    return None if pd.isna(label) is True else str(label)
+
+
+def write_parquet(table: pa.Table, file: Any) -> None:
+    text = [each.name for each in table.schema if each.type == pa.string()]
+    pyarrow.parquet.write_table(table, file, use_dictionary=text, compression="zstd")
+
+
+def write_delimited(table: pa.Table, file: Any, delimiter: str, header: bool) -> None:
+    columns = [_inert(each) if each.type == pa.string() else each for each in table.columns]
+    names = _inert(pa.array(table.column_names)).to_pylist()
+    options = pyarrow.csv.WriteOptions(include_header=header, delimiter=delimiter)
+    pyarrow.csv.write_csv(pa.Table.from_arrays(columns, names), file, options)
+
+
+def _inert(text: Any) -> Any:
+    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    runs = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
+    return pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)

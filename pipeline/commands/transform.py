@@ -1,0 +1,153 @@
+"""`transform`: the scores of new data, lazily or computed now."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from pipeline.commands.command import DatasetCommand, OnResult, Written
+from pipeline.commands.lazy_scores import lazy_scores
+from pipeline.commands.scoring import Scoring, remove_climatology, scoring_of
+from pipeline.commands.session import Session, readable
+from pipeline.commands.tables.sheets import Sheet
+from pipeline.commands.tables.table_output import TableOutput
+from pipeline.commands.tables.writing import disk_bytes, is_table, writing_footprint
+from pipeline.core import memory
+from pipeline.core.boxes import Array, whole
+from pipeline.core.memory import Footprint
+from pipeline.labels.conforming import open_like
+from pipeline.linalg.panels import Panels
+from pipeline.linalg.projector import Projector
+from pipeline.runtime.datasets import MemoryOutput, Output, label_footprint
+from pipeline.runtime.jobs import Block, Gathering, Job
+from pipeline.sources.arrays import field_of
+from pipeline.sources.source import Source
+from pipeline.store.result import for_users
+from pipeline.store.sinks import Piece, Sink
+
+
+@dataclass(frozen=True)
+class Transform(OnResult, DatasetCommand):
+    def source(self) -> Source:
+        return open_like(self.result, self.settings)
+
+    def lazily(self) -> xr.DataArray:
+        scoring = scoring_of(readable(self.source(), self.settings), self.result, self.settings)
+        scores = scoring.dims, lazy_scores(scoring, self.settings.memory_limit), scoring.attrs
+        coords = xr.Coordinates(scoring.labels, indexes={})
+        return for_users(xr.Dataset({"scores": scores}, coords, scoring.dataset_attrs))["scores"]
+
+    def opened(self, written: Written) -> Any:
+        """The scores, or the path of the table that they were written to."""
+        return str(written) if is_table(self.settings.output) else super().opened(written)["scores"]
+
+    def write(self, session: Session) -> Output:
+        scoring, workspace, runtime = (
+            scoring_of(session.source, self.result, self.settings),
+            session.workspace,
+            session.runtime,
+        )
+        layout, projector = scoring.data.layout, scoring.projector
+        sheets = [_sheet(scoring)] if is_table(self.settings.output) else []
+        ways = list(_ways(scoring, session, sheets))
+        smallest = min(ways, key=lambda way: memory.peak(way.footprints, 1, runtime.budget))
+        way = next((way for way in ways if memory.threads_within(way.footprints, runtime.budget)), smallest)
+        projector.holds_model = way.holds_model
+
+        size = layout.n_samples * projector.modes * scoring.dtype.itemsize
+        parts, written = disk_bytes(sheets, workspace) if sheets else (0, size)
+        ragged = workspace.output is not None and not way.stored.wide and not way.stored.grids[0].is_regular
+        scratch = layout.nbytes * way.restaged + size * bool(ragged or sheets) + parts
+        route = f"{way.stored.wide} {way.restaged} {scoring.data.source.selection}"
+        output = session.start("This transform", way.footprints, written, scratch, route)
+        output = TableOutput(workspace, runtime, sheets) if sheets else output
+        _write_scores(
+            scoring, way.stored.restage(workspace.spools / "input", runtime) if way.restaged else way.stored, output
+        )
+        output.describe(scoring.dataset_attrs, scoring.labels)
+        return output
+
+
+def _sheet(scoring: Scoring) -> Sheet:
+    """The table to be, with zeros that take no memory in place of the scores."""
+    shape = (*scoring.data.layout.sample_shape, scoring.projector.modes)
+    scores = xr.Variable(scoring.dims, np.broadcast_to(scoring.dtype.type(0), shape))
+    return Sheet.of(field_of("scores", scores), scoring.labels)
+
+
+class _Way(NamedTuple):
+    stored: Panels
+    restaged: bool
+    holds_model: bool
+    footprints: list[Footprint]
+
+
+def _ways(scoring: Scoring, session: Session, sheets: list[Sheet]) -> Iterator[_Way]:
+    """The best first."""
+    layout, projector, spools = scoring.data.layout, scoring.projector, session.workspace.spools
+    in_memory, all_sums = session.workspace.output is None, 8 * layout.n_samples * projector.width
+    tall, wide = Panels(layout, False), Panels(layout, True)
+    prefers_wide = wide.scan.block_bytes < tall.scan.block_bytes / 2 and all_sums < wide.scan.block_bytes
+    order = (wide, tall) if prefers_wide else (tall, wide)
+    options = [(each, False, not each.wide) for each in order]
+    options += [(each, True, not each.wide) for each in order if each.gains_from_restaging] + [(tall, False, False)]
+    for stored, restaged, holds_model in options:
+        panels = stored.restaged(spools) if restaged else stored
+        gathered = 4 * all_sums * bool(in_memory or panels.wide or scoring.own_climatology)
+        job = _FeaturePass(panels, projector) if panels.wide else _SamplePass(panels, projector)
+        writing = writing_footprint(sheets) if sheets else label_footprint(scoring.labels, in_memory)
+        footprints = [
+            replace(job.footprint(gathered * (not panels.wide)), shared=projector.model_bytes * holds_model),
+            Footprint(client=gathered),
+            replace(writing, client=writing.client + gathered // 2),
+            *([stored.restaging(spools).footprint()] if restaged else []),
+        ]
+        resident = max(stored.scan.resident_bytes, panels.scan.resident_bytes)
+        yield _Way(stored, restaged, holds_model, [replace(each, resident=resident) for each in footprints])
+
+
+def _write_scores(scoring: Scoring, panels: Panels, output: Output) -> None:
+    """Panels of whole samples write their own scores. Panels of whole features add up to all the scores."""
+    projector, design, runtime = scoring.projector, scoring.own_climatology, output.runtime
+    if panels.wide:
+        sums = runtime.run_once(_FeaturePass(panels, projector), "Scores", "scores")
+        scores = projector.scores(sums, whole(panels.layout.sample_shape)).astype(scoring.dtype)
+    else:
+        job, held = _SamplePass(panels, projector), MemoryOutput(runtime)
+        first = held if design else output
+        job.sink = first.sink("scores", scoring.dims, panels.score_grid(projector.modes), scoring.dtype, scoring.attrs)
+        first.collect("scores", runtime.run_once(job, "Scores", "scores"))
+        if design is None:
+            return
+        scores = held.variables["scores"].to_numpy()
+    scores = remove_climatology(design, scores) if design else scores
+    output.put({"scores": xr.Variable(scoring.dims, scores, scoring.attrs)})
+
+
+class _SamplePass(Gathering):
+    sink: Sink
+
+    def __init__(self, panels: Panels, projector: Projector) -> None:
+        self.scan, self.panels, self.projector = panels.scan, panels.without_readers(), projector
+        self.work_bytes = projector.work_bytes(panels.scan, panels.lines)
+
+    def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
+        sums = (self.projector.sums(block.part, block.box, block.values) for block in blocks)
+        scores = self.projector.scores(functools.reduce(self.projector.merge, sums), self.panels.long_box(blocks[0]))
+        return self.sink.put((*self.panels.long_place(blocks[0]), 0), scores)
+
+
+class _FeaturePass(Job[Array]):
+    def __init__(self, panels: Panels, projector: Projector) -> None:
+        self.scan, self.projector = panels.scan, projector
+        self.partial_bytes = 8 * panels.short * projector.width
+        self.work_bytes = projector.work_bytes(panels.scan, panels.short)
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Array:
+        return functools.reduce(self.merge, (self.projector.sums(b.part, b.box, b.values) for _, (b,) in reads))
+
+    def merge(self, first: Array, second: Array) -> Array:
+        return self.projector.merge(first, second)

@@ -1,1 +1,0 @@
-"""A fit, from settings to a result: solving to the tolerance, then components, scores and attributes."""

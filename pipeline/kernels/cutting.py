@@ -1,0 +1,36 @@
+"""From a block of samples × features to tiles."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import even_slices
+from pipeline.kernels.dense import DenseTile
+from pipeline.kernels.sparse import SparseTile, stays_sparse
+from pipeline.kernels.tile import Tile, Window
+
+_TILE_BYTES = 16_000_000
+_LONGEST_TILE = 4096  # float32 sums lose accuracy with length, and BLAS gains no more speed
+
+
+def tile_length(size: int, itemsize: int, square: bool = False) -> int:
+    """The lines in a tile, each of `size` values. Each tile costs a sweep over the total that it is added to, so
+    tiles are kept long if that total is `square`."""
+    return min(_LONGEST_TILE, max(_LONGEST_TILE * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
+
+
+def cut(
+    block: Any, window: Window, dtype: np.dtype[Any], length: int, *, by_rows: bool, genotypes: bool, sparse: bool
+) -> Iterator[tuple[slice, Tile]]:
+    """Each tile with its run of rows or of columns. Where `sparse` allows, a sparse block is one tile."""
+    size = block.shape[not by_rows]
+    if sparse and stays_sparse(block, genotypes):
+        yield slice(0, size), SparseTile(block, dtype, window)
+        return
+    is_sparse = hasattr(block, "toarray")
+    block = block.asformat("csr" if by_rows else "csc") if is_sparse else block
+    for run in even_slices(size, length):
+        raw = block[run] if by_rows else block[:, run]
+        within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))
+        yield run, DenseTile(raw.toarray() if is_sparse else raw, dtype, within, genotypes)

@@ -1,0 +1,191 @@
+"""From blocks of new data to scores."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.core.boxes import Array, Box, shape_of
+from pipeline.core.names import WEIGHT
+from pipeline.errors import GapError
+from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.tile import BadValueError, Tile, Window
+from pipeline.labels.layout import Data, flat_positions
+from pipeline.linalg.stored import StoredModel
+from pipeline.prepare import filling
+from pipeline.prepare.recipe import Recipe
+from pipeline.prepare.step import Known
+from pipeline.runtime.jobs import Scan
+
+_TILE_WORK = 60_000_000
+
+
+class _Slice(NamedTuple):
+    """A prepared tile's scores are `tile @ directions + offset`."""
+
+    known: Known
+    needed: Array  # the features that had values, and a weight
+    directions: Array
+    offset: Any
+
+
+class Projector:
+    """A sample's blocks may be projected apart, and their sums `merge`d.
+
+    A sample's sums are its scores, its count of values, its count of gaps, one gap's column (plus 1), and,
+    when gaps are filled from the modes, the components' Gram matrix over those gaps.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        models: tuple[StoredModel, ...],
+        recipe: Recipe,
+        dtype: np.dtype[Any],
+        shrinkage: Array,
+        flipped: Array | None = None,
+    ) -> None:
+        self.data = Data(replace(data.source, fields={}, stage=None), data.layout.without_readers())
+        self.models, self.recipe, self.dtype, self.shrinkage, self.flipped = models, recipe, dtype, shrinkage, flipped
+        self.modes = self.outputs = models[0].modes  # outputs: the numbers that `scores` gives for each sample
+        self.fills = recipe.missing == "iterate"
+        self.width = self.modes + 3 + self.modes**2 * self.fills
+        self.takes_sparse = recipe.keeps_sparse and flipped is None
+        self.folds_tail = not self.fills  # into the directions, which spares a sweep of each tile
+        self.absent_gram = np.zeros((self.modes, self.modes))  # over fitted features that the data lacks
+        self.holds_model = False
+        self._slices: dict[tuple[int, str], _Slice] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_slices": {}}
+
+    @property
+    def model_bytes(self) -> int:
+        return sum(model.nbytes for model in self.models)
+
+    def work_bytes(self, scan: Scan, rows: int) -> int:
+        """Of one thread that projects this scan's blocks, which have up to this many samples."""
+        tile = min(_TILE_WORK, 24 * max(part.grid.cells for part in scan.parts)) + filling.WORK_BYTES * self.fills
+        reshaped = any(len(field.dims) > 2 or field.density is not None for field, _ in scan.parts)
+        copies = reshaped + self.recipe.sparse_copies * any(field.density is not None for field, _ in scan.parts)
+        return (
+            copies * scan.block_bytes + tile + max(model.read_bytes for model in self.models) + 32 * rows * self.width
+        )
+
+    def _slice(self, part: int, box: Box) -> _Slice:
+        if (held := self._slices.get((part, str(box)))) is None:
+            live, directions, known = self.models[part].read(box)
+            offset, factor = self.recipe.tail_as_one(known)
+            directions = directions * factor[:, None] if self.folds_tail else directions
+            offset = -offset @ directions if self.folds_tail else 0
+            held = _Slice(known, live & (known[WEIGHT] != 0), directions.astype(self.dtype, order="C"), offset)
+            if self.holds_model:
+                self._slices[part, str(box)] = held
+        return held
+
+    def sums(self, part: int, box: Box, values: Any) -> Array:
+        layout, recipe = self.data.layout, self.recipe
+        samples, features = layout.split(layout.fields[part], box)
+        block = layout.as_matrix(layout.fields[part], values)
+        sums = np.zeros((block.shape[0], self.width))
+        for run, inner in self.models[part].runs(features):
+            model, window = self._slice(part, inner), Window.of(layout, recipe.design, samples, part, inner)
+            some = block if run.stop - run.start == block.shape[1] else block[:, run]
+            dtype, length = recipe.tile_dtype(self.dtype), tile_length(some.shape[1], 8)
+            tiles = cut(some, window, dtype, length, by_rows=True, genotypes=recipe.genotypes, sparse=self.takes_sparse)
+            try:
+                for lines, tile in tiles:
+                    self._add(sums[lines], tile, model)
+            except BadValueError as error:
+                raise error.explained(self.data) from None
+        return sums
+
+    def _add(self, sums: Array, tile: Tile, model: _Slice) -> None:
+        modes, holes = self.modes, tile.gaps.mask & model.needed
+        if self.flipped is not None:
+            flipped = self.flipped[tile.window.column_numbers(np.arange(len(model.needed)))]
+            tile.values = np.where(flipped, 2 - tile.values, tile.values)
+        (self.recipe.head if self.folds_tail else self.recipe).apply(tile, model.known)
+        absent = holes.sum(axis=-1)
+        sums[:, modes] += model.needed.sum() - absent
+        if holes.any():
+            sums[:, modes + 1] += absent
+            first = tile.window.column_numbers(holes.argmax(axis=-1)) + 1
+            sums[:, modes + 2] = np.maximum(sums[:, modes + 2], first * (absent > 0))
+            if self.fills:
+                holes = np.broadcast_to(holes, tile.values.shape)
+                tile.values[holes] = 0
+                overlap = filling.overlap_in_gaps(holes, model.directions, model.directions)
+                sums[:, modes + 3 : modes + 3 + modes**2] += overlap.reshape(len(sums), -1)
+        sums[:, :modes] += tile.operand(self.dtype) @ model.directions + model.offset
+
+    def merge(self, first: Array, second: Array) -> Array:
+        merged: Array = first + second
+        merged[..., self.modes + 2] = np.maximum(first[..., self.modes + 2], second[..., self.modes + 2])
+        return merged
+
+    def scores(self, sums: Array, samples: Box) -> Array:
+        """From the sums over all features, for this box of samples."""
+        sums = sums.reshape(-1, self.width)
+        absent = self._left_out(sums, samples)
+        scores = self._solve(sums)
+        scores[absent] = np.nan
+        return scores.reshape(*shape_of(samples), self.outputs)
+
+    def _left_out(self, sums: Array, samples: Box) -> Array:
+        modes = self.modes
+        empty = sums[:, modes] == 0
+        gappy = (sums[:, modes + 1] > 0) & ~empty
+        if self.recipe.missing == "error" and gappy.any():
+            first = np.flatnonzero(gappy)[:1]
+            row = flat_positions(samples, self.data.layout.sample_shape, first)[0]
+            where = self.data.locate(int(row), int(sums[first[0], modes + 2]) - 1)
+            raise GapError(
+                f"The data has at least {int(sums[gappy, modes + 1].sum()):,} gaps where the fit had values, such as "
+                f"in {where}. Set missing to mean, drop or iterate."
+            )
+        left_out: Array = empty | (gappy & (self.recipe.missing == "drop"))
+        return left_out
+
+    def _solve(self, sums: Array) -> Array:
+        modes = self.modes
+        scores = sums[:, :modes].copy()
+        # Least squares on the features present, so that scores do not shrink with the absent ones.
+        present = np.eye(modes) - self.absent_gram
+        if self.fills:
+            system = present - sums[:, modes + 3 :].reshape(-1, modes, modes) * self.shrinkage
+            scores = np.linalg.solve(system, scores[:, :, None])[:, :, 0]
+        elif self.absent_gram.any():
+            scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
+        unmixing = self.models[0].unmixing
+        return scores if unmixing is None else scores @ unmixing.T
+
+
+class ErrorProjector(Projector):
+    """In place of a sample's scores, its squared distance from the modes, over the features that it has.
+
+    That is its sum of squares less that of its projection, so the data is read once, in any order.
+    """
+
+    def __init__(self, like: Projector) -> None:
+        # No fill is wanted, only the Gram matrix over the gaps that `iterate` gathers.
+        recipe = replace(like.recipe, missing="iterate") if like.recipe.fills_gaps else like.recipe
+        super().__init__(like.data, like.models, recipe, np.dtype(np.float64), like.shrinkage, like.flipped)
+        self.absent_gram, self.outputs, self.width = like.absent_gram, 1, self.width + 1
+        self.takes_sparse = self.folds_tail = False
+
+    def _add(self, sums: Array, tile: Tile, model: _Slice) -> None:
+        super()._add(sums, tile, model)
+        sums[:, -1] += np.einsum("ij,ij->i", tile.values, tile.values)
+
+    def _solve(self, sums: Array) -> Array:
+        modes = self.modes
+        products, present = sums[:, :modes], np.eye(modes) - self.absent_gram
+        scores = products @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
+        if self.fills:
+            gappy = sums[:, modes + 1] > 0
+            systems = present - sums[gappy, modes + 3 : -1].reshape(-1, modes, modes)
+            inverses = np.linalg.pinv(systems, rcond=1e-10, hermitian=True)
+            scores[gappy] = np.einsum("ijk,ik->ij", inverses, products[gappy])
+        errors: Array = np.maximum(sums[:, -1] - np.einsum("ij,ij->i", products, scores), 0)
+        return errors[:, None]

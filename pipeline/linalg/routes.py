@@ -1,0 +1,173 @@
+"""One way to run a fit, and what it costs. It is worked out from the very passes that would run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pipeline.core import memory
+from pipeline.core.location import Location
+from pipeline.core.memory import Budget, Footprint
+from pipeline.labels.layout import Data
+from pipeline.labels.weights import Weights
+from pipeline.linalg.factors import writing_footprint
+from pipeline.linalg.matrix import Matrix
+from pipeline.linalg.panels import Panels
+from pipeline.linalg.solvers.solver import DEFAULT_MODES, Cost, Target
+from pipeline.linalg.tall import TallMatrix
+from pipeline.linalg.tall_passes import TallSum
+from pipeline.linalg.wide import WideMatrix
+from pipeline.prepare.recipe import Recipe
+from pipeline.runtime.jobs import Job
+from pipeline.store.schema import FeatureTable
+
+FILL_ROUNDS = 10  # a guess
+_FRACTION_GUESS = 32  # modes, until the spectrum is known
+_PREPARE_SECONDS = 1e-9  # for one cell in one pass
+_SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
+_DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
+_ITERATION_DOUBT = 1.5  # an iterative solver's steps are a guess, so it must win clearly
+
+
+@dataclass(frozen=True)
+class Problem:
+    data: Data
+    recipe: Recipe
+    weights: Weights
+    target: Target
+    solver: str  # that was asked for
+    scores: bool
+    updatable: bool
+    in_memory: bool  # the result is not written
+    scratch: Location
+    labels: Footprint  # of copying the labels into the result
+    earlier: TallSum | None = None  # the moments that an update starts from
+    cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
+    scratch_fits: Callable[[int], bool] = lambda size: True
+
+    @property
+    def n_samples(self) -> int:
+        return self.data.layout.n_samples + (self.earlier.census.lines if self.earlier else 0)
+
+    @property
+    def modes(self) -> int:
+        asked = self.target.n_components
+        count = _FRACTION_GUESS if isinstance(asked, float) else asked or DEFAULT_MODES
+        return min(count, self.n_samples, self.data.layout.n_features)
+
+    def output_bytes(self, modes: int) -> int:
+        layout = self.data.layout
+        scores = self.scores * layout.n_samples * modes * layout.score_dtype.itemsize
+        numbers = FeatureTable(modes, self.recipe.stored).height + self.updatable * layout.n_features
+        return scores + 8 * layout.n_features * numbers
+
+    def matrix(self, panels: Panels, dtype: np.dtype[Any]) -> Matrix:
+        return (WideMatrix if panels.wide else TallMatrix)(self.data, panels, self.recipe, self.weights, dtype)
+
+
+@dataclass(frozen=True)
+class Route:
+    """A solver, the side that it streams, and whether the input is restaged first."""
+
+    problem: Problem
+    solver: str
+    stored: Panels
+    restaged: bool
+    dtype: np.dtype[Any]  # of the first attempt's products
+    cost: Cost
+    modes: int
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        """One that is never run."""
+        panels = self.stored.restaged(self.problem.scratch) if self.restaged else self.stored
+        return self.problem.matrix(panels, self.dtype)
+
+    @cached_property
+    def passes(self) -> list[Job[Any]]:
+        """Up to the solver's own, which is the last."""
+        return self.matrix.passes(self.cost.kernel)
+
+    @cached_property
+    def _closing(self) -> tuple[list[Job[Any]], int, int]:
+        return self.matrix.closing(FeatureTable(self.modes, self.problem.recipe.stored), self.problem.scores)
+
+    @property
+    def sweeps(self) -> int:
+        """Reads of the panels."""
+        rounds = FILL_ROUNDS if self.problem.recipe.missing == "iterate" else 1
+        return len(self.passes) - 1 + self.cost.passes * rounds + len(self._closing[0])
+
+    @property
+    def seconds(self) -> float:
+        """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
+        panels, kernel = self.matrix.panels, self.cost.kernel
+        cells = panels.scan.nbytes / 4 if panels.sparse and kernel.takes_sparse else panels.long * panels.short
+        seconds = self.cost.seconds + self.sweeps * (panels.scan.read_seconds + cells * _PREPARE_SECONDS)
+        if self.restaged:
+            seconds += self._restaging_seconds
+        if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
+            seconds *= 1 + 1 / panels.scan.count
+        return seconds * (_ITERATION_DOUBT if kernel.width else 1)
+
+    @property
+    def _restaging_seconds(self) -> float:
+        """Beyond the reads of the copy at the speed of the page cache, which `seconds` has counted."""
+        scan, restaging, problem = self.matrix.panels.scan, self.stored.restaging_scan, self.problem
+        per_byte, per_run = _SCRATCH_SECONDS[problem.scratch.is_local]
+        runs = scan.count * -(-restaging.count // self.stored.scan.count)
+        from_disk = (scan.nbytes > problem.cache_bytes) * _DISK_SECONDS * scan.nbytes
+        return restaging.read_seconds + per_byte * scan.nbytes + (1 + self.sweeps) * (per_run * runs + from_disk)
+
+    @cached_property
+    def _known_bytes(self) -> int:
+        moments = 32 * (self.stored.short**2 + self.problem.data.layout.n_samples) * self.problem.updatable
+        return self.matrix.known_bytes(self.modes) + moments
+
+    def _with_resident(self, footprints: list[Footprint]) -> list[Footprint]:
+        """The readers' libraries stay loaded throughout, and so does the design of a regression."""
+        readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
+        resident = readers + 32 * self.problem.data.layout.n_samples * bool(self.problem.recipe.design)
+        return [replace(each, resident=resident) for each in footprints]
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        known, (*surveys, solving) = self._known_bytes, self.passes
+        footprints = [job.footprint(known + job.partial_bytes) for job in surveys]
+        footprints += [solving.footprint(known + self.cost.held_bytes), Footprint(client=known + self.cost.solve_bytes)]
+        if self.restaged:
+            footprints.append(self.stored.restaging(self.problem.scratch).footprint())
+        return self._with_resident(footprints) + self.output_footprints
+
+    @property
+    def output_footprints(self) -> list[Footprint]:
+        problem, (passes, held, _) = self.problem, self._closing
+        result = problem.output_bytes(self.modes) * problem.in_memory
+        client = self._known_bytes + held + 3 * result
+        writing = writing_footprint(self.matrix, FeatureTable(self.modes, problem.recipe.stored), client)
+        labels = replace(problem.labels, client=problem.labels.client + self._known_bytes + result)
+        return self._with_resident([*(job.footprint(client) for job in passes), writing, labels])
+
+    @property
+    def segments(self) -> int:
+        return self.matrix.panels.scan.segment_count(self.passes[-1].partial_bytes)
+
+    @property
+    def scratch_bytes(self) -> int:
+        checkpoints = self.segments * self.passes[-1].partial_bytes + 2 * self.cost.held_bytes
+        return self.stored.layout.nbytes * self.restaged + (checkpoints + self._closing[2]) * (
+            not self.problem.in_memory
+        )
+
+    @cached_property
+    def lacks_scratch(self) -> bool:
+        return self.restaged and not self.problem.scratch_fits(self.scratch_bytes)
+
+    def least_memory(self, budget: Budget) -> int:
+        return memory.peak(self.footprints, 1, budget)
+
+    def threads(self, budget: Budget) -> int:
+        blocks = max(self.matrix.panels.scan.count, self.stored.restaging_scan.count * self.restaged)
+        return min(memory.threads_within(self.footprints, budget), blocks)

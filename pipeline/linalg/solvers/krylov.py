@@ -1,0 +1,219 @@
+"""For data that is large both ways: block Lanczos on S = AᵀA, one read a step.
+
+The basis Q is kept orthonormal in full, so that S Q = Q H + P B holds, where P is the next block. Ritz
+pairs and their residuals then come from H and B alone. A basis that outgrows its room is restarted from
+its leading Ritz vectors (Wu and Simon, 2000), which keeps that form.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from pipeline.core.boxes import Array
+from pipeline.core.records import record
+from pipeline.errors import ResourceError
+from pipeline.kernels.totals import Product
+from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
+from pipeline.linalg.solvers.solver import (
+    DEFAULT_MODES,
+    PRODUCT_RATE,
+    SPARSE_RATE,
+    Cost,
+    Shape,
+    Solver,
+    Spectrum,
+    Target,
+    relative,
+)
+
+MOST_STEPS = 100
+_LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
+_DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
+_FIRST_OPEN_BLOCK = 96
+
+
+def costs(shape: Shape) -> list[Cost]:
+    spares = (_DENSE_SPARE, 44, 24, _LEAST_SPARE) if shape.density is None else (20, _LEAST_SPARE)
+    blocks = [shape.modes + max(spare, spare * shape.modes // 150) for spare in spares]
+    if shape.open_ended:  # the number of modes is unknown, so ask for all the room there is
+        blocks = [1024, 512, 256, 128, *blocks]
+    options = [_cost(shape, min(block, shape.short), depth) for block in blocks for depth in (8, 5, 3)]
+    return options if shape.open_ended else sorted(options, key=lambda cost: cost.passes)
+
+
+def _cost(shape: Shape, block: int, depth: int) -> Cost:
+    basis = min(depth * block, shape.short)
+    typical = min(block, max(_FIRST_OPEN_BLOCK, 2 * shape.modes)) if shape.open_ended else block
+    # A guess for eigenvalues that fall as a power law; the solver itself stops on its error estimate.
+    steps = round(1 + 6 / np.log1p(1.3 * typical / shape.modes)) + (depth < 5)
+    steps = min(steps, -(-shape.short // block))
+    rate = PRODUCT_RATE[shape.itemsize] if shape.density is None else SPARSE_RATE / shape.density
+    seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / PRODUCT_RATE[8])
+    column = 8 * shape.short
+    small = 6 * 8 * basis**2
+    return Cost(
+        Product(np.broadcast_to(0.0, (shape.short, block)), with_squares=True),
+        passes=steps,
+        seconds=seconds,
+        solve_bytes=column * (basis + max(4 * block, block + basis // 2)) + small,
+        held_bytes=column * basis,
+        basis=basis,
+    )
+
+
+@record
+class Lanczos(NamedTuple):
+    basis: tuple[Array, ...]  # Q, by blocks
+    projected: Array  # H
+    block: Array  # P
+    coupling: Array  # B
+    rounding: Array  # the largest error seen so far in each Ritz value's row of H
+    steps: int
+    spectrum: Spectrum | None = None  # once finished
+
+
+def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
+    open_ended = isinstance(target.n_components, float)
+    width = min(cost.kernel.width, _FIRST_OPEN_BLOCK) if open_ended else cost.kernel.width
+    nothing = np.zeros((0, 0))
+    state = operator.iterate(
+        Lanczos((), nothing, nothing, np.zeros((width, 0)), np.zeros(0), 0),
+        lambda state: _step(state, operator, target, cost),
+        lambda state: state.spectrum is not None,
+    )
+    assert state.spectrum is not None
+    return state.spectrum
+
+
+def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost) -> Lanczos:
+    random = np.random.default_rng([target.seed, state.steps])
+    block = state.block if state.steps else _orthonormal(random.standard_normal((operator.size, len(state.coupling))))
+    basis, width = (*state.basis, block), block.shape[1]
+    image = operator.product(block)
+    overlap = _remove_span(image, basis)
+    projected = np.hstack([np.vstack([state.projected, state.coupling]), overlap])
+    values, mixing = np.linalg.eigh((projected + projected.T) / 2)
+    values, mixing = values[::-1], mixing[:, ::-1]
+    scale = values[0]
+
+    # S is symmetric, so whatever asymmetry H has is the products' rounding.
+    rounding = np.linalg.norm((projected - projected.T) / scale @ mixing, axis=0) * scale
+    rounding[: len(state.rounding)] = np.maximum(rounding[: len(state.rounding)], state.rounding[: len(rounding)])
+    leading = mixing[-width:, :width]
+    unit = image / scale
+    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, unit.T @ unit @ leading))) * scale
+    del unit
+
+    exhausted = len(values) == operator.size
+    count = target.count(values, operator.total) or (len(values) if exhausted else None)
+    if count is not None and (count + _LEAST_SPARE <= width or exhausted or not isinstance(target.n_components, float)):
+        residuals = np.zeros(count) if exhausted else residuals
+        errors, settled, floor = _errors(operator, target, values[: len(residuals)], residuals, rounding, count)
+        if settled or exhausted or state.steps + 1 >= MOST_STEPS:
+            vectors = _combine(basis, mixing[:, :count])
+            rank = int((values > floor).sum())
+            # One step of the power method is free. It also clears the start's trace from masked entries.
+            real = min(rank, count)
+            vectors[:, :real] += image @ (mixing[-width:, :real] / values[:real])
+            found = values[:count].copy()
+            spectrum = Spectrum(found, vectors, relative(errors, found), relative(residuals[:count], found), rank)
+            return state._replace(basis=(), block=np.zeros(0), spectrum=spectrum)
+    elif state.steps and _wants_more_modes(values, residuals, target, operator.total, width):
+        if width >= cost.kernel.width:
+            raise ResourceError(
+                f"{target.n_components:.1%} of the variance takes more than {width - _LEAST_SPARE} modes, which is "
+                "all that krylov can hold here. Ask for less, give a count, or raise memory_limit."
+            )
+        width = min(2 * width, cost.kernel.width)
+
+    following = _next_block(image, basis, min(width, operator.size - len(values)), scale, random)
+    coupling = np.zeros((following.shape[1], len(values)))
+    coupling[:, -block.shape[1] :] = following.T @ image
+    del image
+    if len(values) + following.shape[1] > cost.basis:
+        keep = min(len(values), max(width, cost.basis // 2))
+        basis = (_combine(basis, mixing[:, :keep]),)
+        projected, coupling = np.diag(values[:keep]), coupling @ mixing[:, :keep]
+    return Lanczos(basis, projected, following, coupling, rounding[:width], state.steps + 1)
+
+
+def _errors(
+    operator: Operator, target: Target, values: Array, residuals: Array, rounding: Array, count: int
+) -> tuple[Array, bool, float]:
+    """Each wanted value's error, whether more steps could still help, and the floor of the numerical rank.
+
+    A Ritz value is within residual² / gap of an eigenvalue, where the gap is to the spectrum that the basis
+    has not caught. The block's last Ritz value, plus its residual, stands for the top of that spectrum.
+    """
+    gaps = np.maximum(values - (values[-1] + residuals[-1]), np.finfo(float).tiny)[:count]
+    wanted = residuals[:count]
+    truncation = wanted * (np.minimum(2 * wanted, gaps) / gaps)
+    roundoff = np.finfo(operator.dtype).eps / 2
+    solving = (8 + np.sqrt(len(rounding))) * UNIT_ROUNDOFF * values[0] + operator.noise
+    # A product's error along v is also in the diagonal of H, where no asymmetry shows it.
+    unseen = roundoff * (
+        6 * np.abs(values[:count]) + 2 * np.sqrt(np.abs(values[:count]) / operator.n_samples) * np.sqrt(values[0])
+    )
+    noise = rounding[:count] + unseen + solving
+    errors = truncation + noise
+    settled = (errors <= target.tolerance * values[:count]) | (truncation <= noise / 4)
+    return errors, bool(settled.all()), float(4 * (solving + 8 * roundoff * values[0]))
+
+
+def _wants_more_modes(values: Array, residuals: Array, target: Target, total: float, width: int) -> bool:
+    """Whether even the upper bounds of the block's Ritz values fall short of the fraction."""
+    usable = max(width - _LEAST_SPARE, DEFAULT_MODES)
+    return target.count((values[:width] + residuals)[:usable], total) is None
+
+
+def _remove_span(columns: Array, basis: tuple[Array, ...]) -> Array:
+    """Subtract the part within the basis, twice for accuracy, and return that part's coordinates."""
+    overlaps = [np.zeros((block.shape[1], columns.shape[1])) for block in basis]
+    for _ in range(2):
+        for block, overlap in zip(basis, overlaps, strict=True):
+            part = block.T @ columns
+            columns -= block @ part
+            overlap += part
+    return np.vstack(overlaps)
+
+
+def _next_block(image: Array, basis: tuple[Array, ...], width: int, scale: float, random: np.random.Generator) -> Array:
+    """Orthonormal columns that span the image and avoid the basis.
+
+    Noise at the level of rounding stands in for the directions that a converged or widened block lacks.
+    """
+    columns = random.random((len(image), width))
+    columns -= 0.5
+    columns *= 16 * UNIT_ROUNDOFF / np.sqrt(len(image))
+    if width < image.shape[1]:  # these are the last directions there are, so any will do
+        _remove_span(columns, basis)
+    else:
+        columns[:, : image.shape[1]] += image / scale
+    columns = _orthonormal(columns)
+    _remove_span(columns, basis)
+    return _orthonormal(columns)
+
+
+def _orthonormal(columns: Array) -> Array:
+    """By Cholesky QR where one sweep of it is accurate, since it runs at the speed of a product."""
+    gram = columns.T @ columns
+    low, high = np.linalg.eigvalsh(gram)[[0, -1]]
+    if low > high / 4:
+        return columns @ np.linalg.inv(np.linalg.cholesky(gram, upper=True))
+    if low > high * 1e-12:
+        return _orthonormal(columns @ np.linalg.inv(np.linalg.cholesky(gram, upper=True)))
+    return np.ascontiguousarray(scipy.linalg.qr(columns, mode="economic", check_finite=False)[0])
+
+
+def _combine(basis: tuple[Array, ...], mixing: Array) -> Array:
+    combined, start = np.zeros((len(basis[0]), mixing.shape[1])), 0
+    for block in basis:
+        rows = mixing[start : start + block.shape[1]]
+        for first in range(0, len(combined), 8192):  # without a temporary of full size
+            combined[first : first + 8192] += block[first : first + 8192] @ rows
+        start += block.shape[1]
+    return combined
+
+
+SOLVER = Solver(costs, solve)

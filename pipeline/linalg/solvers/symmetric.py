@@ -1,0 +1,69 @@
+"""The method that `covariance` and `gram` share: form AᵀA in one read, then solve it densely."""
+
+import numpy as np
+from scipy.linalg import eigh_tridiagonal, lapack
+
+from pipeline.core.boxes import Array
+from pipeline.kernels.totals import Scatter
+from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
+from pipeline.linalg.solvers.solver import EIGEN_RATE, PRODUCT_RATE, Cost, Shape, Spectrum, Target, relative
+
+_SAFETY = 4
+_LEAST_ROUNDING = {4: 2.0**-25, 8: 16 * UNIT_ROUNDOFF}  # of an entry of AᵀA, by the size of the products
+
+
+def costs(shape: Shape) -> list[Cost]:
+    square = 8 * shape.short**2
+    vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
+    seconds = shape.long * shape.short**2 / PRODUCT_RATE[shape.itemsize] + 4 / 3 * shape.short**3 / EIGEN_RATE
+    return [Cost(Scatter(), 1, seconds, solve_bytes=3 * square + 3 * vectors)]
+
+
+def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
+    summed = operator.scatter()
+    scatter = summed.matrix
+    reduction = _Tridiagonal(scatter)
+    spectrum = reduction.values()
+    values, vectors = reduction.leading(target.count(spectrum, operator.total) or len(spectrum))
+
+    # To first order an eigenvalue moves by vᵀEv. Errors that differ from entry to entry scale with the
+    # diagonal under v, and those that repeat scale with the eigenvalue. The dense solver adds its own.
+    shares = vectors**2
+    least = _LEAST_ROUNDING[operator.dtype.itemsize]
+    rounding = _SAFETY * (np.sqrt(summed.rounding() ** 2 @ shares) + least)
+    solving = (8 + np.sqrt(operator.size)) * UNIT_ROUNDOFF * spectrum[0] + operator.noise
+    errors = rounding * (np.abs(values) + scatter.diagonal() @ shares) + solving
+    floor = 2 * (solving + _SAFETY * least * spectrum[0])
+    residuals = np.linalg.norm(scatter @ vectors / values[0] - vectors * (values / values[0]), axis=0) * values[0]
+    rank = int((spectrum > floor).sum())
+    return Spectrum(values, vectors, relative(errors, values), relative(residuals, values), rank)
+
+
+class _Tridiagonal:
+    """One reduction serves both all eigenvalues and a few eigenvectors; `eigh` would repeat it."""
+
+    def __init__(self, scatter: Array) -> None:
+        self.scale = float(scatter.diagonal().max())
+        work = int(lapack.dsytrd_lwork(len(scatter), lower=True)[0])
+        reduced = lapack.dsytrd((scatter / self.scale).T, lower=True, lwork=work, overwrite_a=True)
+        self.reflectors, self.diagonal, self.beside, self.tau, _ = reduced
+
+    def values(self) -> Array:
+        values: Array = eigh_tridiagonal(self.diagonal, self.beside, eigvals_only=True, lapack_driver="sterf")
+        return values[::-1] * self.scale
+
+    def leading(self, count: int) -> tuple[Array, Array]:
+        size = len(self.diagonal)
+        if count * 4 > size:  # inverse iteration is slow for many vectors
+            values, vectors = eigh_tridiagonal(
+                self.diagonal, self.beside, lapack_driver="stev" if size < 200 else "auto"
+            )
+        else:
+            values, vectors = eigh_tridiagonal(
+                self.diagonal, self.beside, select="i", select_range=(size - count, size - 1)
+            )
+        vectors = vectors[:, : -count - 1 : -1].copy()
+        if size > 1:
+            arguments = ("L", "N", self.reflectors[1:, :-1], self.tau, vectors[1:])
+            vectors[1:] = lapack.dormqr(*arguments, lwork=64 * count + 4160)[0]
+        return values[: -count - 1 : -1] * self.scale, vectors

@@ -1,0 +1,114 @@
+"""The passes over panels of whole samples."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+
+from pipeline.core.boxes import Array, shape_of
+from pipeline.core.buffers import buffer
+from pipeline.core.moments import Census, Mean
+from pipeline.core.names import WEIGHT
+from pipeline.core.records import record
+from pipeline.kernels.tile import Tile, Window
+from pipeline.kernels.totals import Kernel, Total
+from pipeline.linalg.tiling import Tiling
+from pipeline.prepare.regression import Regression, Sums
+from pipeline.runtime.jobs import Block, Gathering, Job, Scan
+from pipeline.store.sinks import Piece, Sink
+
+
+def _tiles(tiling: Tiling, blocks: list[Block], steps: int) -> Iterator[tuple[slice, Tile]]:
+    """After so many steps of the recipe. Only features whose weight is not 0 decide whether a sample takes part."""
+    panels, recipe, ignored = tiling.panels, tiling.recipe.first(steps), tiling.known[WEIGHT] == 0
+    for run, tile in tiling.cut(blocks, Window.of(panels.layout, recipe.design, panels.long_box(blocks[0]))):
+        live = ~tile.gaps.without_columns(ignored).empty_rows(len(tile.live))
+        if recipe.missing == "drop" and tiling.live is not None:
+            holes = tile.gaps.holes(tiling.live, live)
+            live = live if holes is None else live & ~holes.any(axis=1)
+        tile.keep_rows(live)
+        recipe.apply(tile, tiling.known)
+        yield run, tile
+
+
+@record
+class TallSum(NamedTuple):
+    census: Census
+    mean: Mean
+    total: Any
+
+
+class SumPass(Job[TallSum], Generic[Total]):
+    """A kernel's total over the tiles as the first `steps` leave them.
+
+    If the pass `centres` them, it also finds their mean and their mask. Each tile is then centred on its own mean, and
+    one more row makes up for the difference from the mean of those before it.
+    """
+
+    def __init__(self, scan: Scan, tiling: Tiling, steps: int, centres: bool, kernel: Kernel[Total]) -> None:
+        self.scan, self.tiling, self.steps, self.centres, self.kernel = scan, tiling, steps, centres, kernel
+        size = tiling.panels.short
+        self._batch = max(1, min(64, tiling.lines() // 16))  # of those rows, since each `add` sweeps the total
+        self.partial_bytes, self.repeats = kernel.total_bytes(size) + 48 * size, bool(kernel.width)
+        self.shared_bytes = 16 * size * kernel.width
+        self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
+        self.work_bytes += 16 * size * self._batch
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> TallSum:
+        size, ignored = self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
+        census, mean = Census.of_nothing(size * self.centres), Mean.of_nothing(size * self.centres)
+        total, bridges = self.kernel.start(size), []
+        for _, blocks in reads:
+            for _, tile in _tiles(self.tiling, blocks, self.steps):
+                if self.centres:
+                    gaps = tile.gaps.without_columns(ignored)
+                    census = census.merge(gaps.census(len(tile.live), True, tile.window.row_numbers))
+                    mean, bridge = mean.merge(tile.centre())
+                    bridges += [bridge] * bool(bridge.any())
+                self.kernel.add(total, tile.operand(self.tiling.dtype))
+                if len(bridges) == self._batch:
+                    self.kernel.add(total, np.array(bridges))
+                    bridges.clear()
+        if bridges:
+            self.kernel.add(total, np.array(bridges))
+        return TallSum(census, mean, total)
+
+    def merge(self, first: TallSum, second: TallSum) -> TallSum:
+        mean, bridge = first.mean.merge(second.mean)
+        total = self.kernel.merge(first.total, second.total)
+        if bridge.any():
+            self.kernel.add(total, bridge[None])
+        return TallSum(first.census.merge(second.census), mean, total)
+
+
+class RegressionPass(Job[Sums]):
+    def __init__(self, scan: Scan, tiling: Tiling, steps: int, regression: Regression) -> None:
+        self.scan, self.tiling, self.steps, self.regression = scan, tiling, steps, regression
+        self.partial_bytes, self.work_bytes = regression.sums_bytes(tiling.panels.short), tiling.work_bytes()
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Sums:
+        tiles = (tile for _, blocks in reads for _, tile in _tiles(self.tiling, blocks, self.steps))
+        return functools.reduce(Sums.merge, map(self.regression.sums, tiles))
+
+    def merge(self, first: Sums, second: Sums) -> Sums:
+        return first.merge(second)
+
+
+class ScorePass(Gathering):
+    """The scores are `tile @ directions + offset`, which have taken up the recipe's tail."""
+
+    def __init__(self, scan: Scan, tiling: Tiling, directions: Array, offset: Array, sink: Sink) -> None:
+        self.scan, self.tiling, self.directions, self.offset, self.sink = scan, tiling, directions, offset, sink
+        panels, modes = tiling.panels, len(offset)
+        self.shared_bytes = 16 * directions.size
+        self.work_bytes = tiling.work_bytes(modes) + panels.lines * modes * (8 + 3 * panels.layout.score_dtype.itemsize)
+
+    def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
+        tiling, modes = self.tiling, len(self.offset)
+        scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), tiling.dtype)
+        for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
+            part = scores.reshape(-1, modes)[run]
+            np.add(tile.operand(tiling.dtype) @ self.directions, self.offset, out=part, casting="same_kind")
+            part[~tile.live] = np.nan
+        return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)

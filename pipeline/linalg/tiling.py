@@ -1,0 +1,61 @@
+"""What the passes over tall and wide panels share: the size of their tiles, and the memory that these take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Array
+from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.tile import Tile, Window
+from pipeline.linalg.panels import Panels
+from pipeline.prepare.recipe import Recipe
+from pipeline.prepare.step import Known
+from pipeline.runtime.jobs import Block
+
+
+@dataclass(frozen=True)
+class Tiling:
+    panels: Panels  # without their readers
+    recipe: Recipe
+    known: Known
+    dtype: np.dtype[Any]  # of the products
+    live: Array | None  # along the short side, once it has been counted
+    square: bool = False  # the tiles are added to a total of short × short
+    takes_sparse: bool = True
+
+    def lines(self, itemsize: int | None = None) -> int:
+        """Of the long side, in one tile."""
+        itemsize = itemsize or self.recipe.tile_dtype(self.dtype).itemsize
+        return min(self.panels.lines, tile_length(self.panels.short, itemsize, self.square))
+
+    @property
+    def stays_sparse(self) -> bool:
+        return self.panels.sparse and self.takes_sparse and self.recipe.keeps_sparse
+
+    def cut(self, blocks: list[Block], window: Window, sparse: bool = True) -> Iterator[tuple[slice, Tile]]:
+        return cut(
+            self.panels.as_matrix(blocks),
+            window,
+            self.recipe.tile_dtype(self.dtype),
+            self.lines(),
+            by_rows=not self.panels.wide,
+            genotypes=self.recipe.genotypes,
+            sparse=sparse and self.stays_sparse,
+        )
+
+    def work_bytes(self, width: int = 0) -> int:
+        """Of one fold whose tiles are multiplied by `width` columns. It holds for a later attempt in float64 too."""
+        panels, short, lines = self.panels, self.panels.short, self.lines()
+        cells, converted = short * lines, self.recipe.tile_dtype(self.dtype) != self.dtype
+        values = max(8 * short * self.lines(8), cells * self.dtype.itemsize) + 4 * cells * converted
+        masks, taken = 3 * cells, cells * panels.layout.dtype.itemsize * (panels.wide + panels.sparse)
+        steps = self.recipe.work_bytes(*((short, lines) if panels.wide else (lines, short)))
+        tile = values + masks + taken + steps + 16 * lines * width
+        if self.stays_sparse:  # unless the panel has gaps
+            copies = 4 + self.recipe.sparse_copies
+            tile = max(tile, copies * panels.scan.block_bytes + 16 * panels.lines * width)
+        elif panels.sparse:
+            tile += panels.scan.block_bytes
+        return panels.copy_bytes + tile + 8 * 12 * short

@@ -1,0 +1,135 @@
+"""The passes over panels of whole features. Each tile holds all that its own preparation depends on."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+
+from pipeline.core.boxes import Array, shape_of, whole
+from pipeline.core.buffers import buffer
+from pipeline.core.moments import Census
+from pipeline.core.names import MEAN, WEIGHT
+from pipeline.core.records import record
+from pipeline.kernels.tile import Tile, Window
+from pipeline.kernels.totals import Kernel, Total
+from pipeline.labels.weights import Weights
+from pipeline.linalg.tiling import Tiling
+from pipeline.prepare.step import Known
+from pipeline.runtime.jobs import Block, Job, Scan
+from pipeline.store.schema import FeatureTable
+from pipeline.store.sinks import Piece, Sink
+
+
+class Prepared(NamedTuple):
+    tile: Tile  # of the features that have values
+    columns: Array  # their places in the panel
+    known: Known
+    census: Census | None  # until the samples have been counted
+
+
+def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> Iterator[Prepared]:
+    """Only features whose weight is not 0 decide whether a sample takes part."""
+    panels, recipe, live = tiling.panels, tiling.recipe, tiling.live
+    box, samples = panels.long_box(block), panels.short
+    window = Window.of(panels.layout, recipe.design, whole(panels.layout.sample_shape), block.part, box)
+    weight = weights.of(block.part, box)
+    for run, tile in tiling.cut([block], window, sparse=live is None or bool(live.all())):
+        census = None
+        if live is None:
+            gaps = tile.gaps.without_columns(weight[run] == 0)
+            census = gaps.census(samples, False, tile.window.column_numbers)
+            tile.keep_rows(census.live if census.lines else tile.live)
+        else:
+            tile.keep_rows(live)
+        if not len(columns := np.flatnonzero(~tile.gaps.columns)):
+            continue
+        if len(columns) < run.stop - run.start:
+            tile.keep_columns(columns)
+        # Where gaps are filled, a sample without values here may have some elsewhere, so it counts for now.
+        count = samples if live is None and recipe.fills_gaps else int(tile.live.sum())
+        known = {**tiling.known, WEIGHT: weight[run][columns], "samples": count}
+        recipe.learn_and_apply(tile, known, with_optional=reporting)
+        yield Prepared(tile, columns + run.start, known, census)
+
+
+@record
+class WideSum(NamedTuple):
+    census: Census
+    tally: Array  # the features with values, those that take part, and the sum of their scaled means' squares
+    total: Any
+
+
+class SumPass(Job[WideSum], Generic[Total]):
+    def __init__(self, scan: Scan, tiling: Tiling, weights: Weights, kernel: Kernel[Total]) -> None:
+        self.scan, self.tiling, self.weights, self.kernel = scan, tiling, weights, kernel
+        size = tiling.panels.short
+        self.partial_bytes, self.repeats = kernel.total_bytes(size) + 16 * size, bool(kernel.width)
+        self.shared_bytes = 16 * size * kernel.width
+        self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> WideSum:
+        size = self.tiling.panels.short
+        census, tally, total = Census.of_nothing(size), np.zeros(3), self.kernel.start(size)
+        for _, (block,) in reads:
+            for tile, columns, known, counted in _tiles(self.tiling, self.weights, block, reporting=False):
+                census, factor = census.merge(counted) if counted else census, self.tiling.recipe.factor(known)
+                tally += np.array([len(columns), np.count_nonzero(factor), np.sum((known[MEAN] * factor) ** 2)])
+                self.kernel.add(total, tile.operand(self.tiling.dtype).T)
+        return WideSum(census, tally, total)
+
+    def merge(self, first: WideSum, second: WideSum) -> WideSum:
+        total = self.kernel.merge(first.total, second.total)
+        return WideSum(first.census.merge(second.census), first.tally + second.tally, total)
+
+
+@record
+class LoadingSum(NamedTuple):
+    """Of the loadings L, which went to the sinks."""
+
+    gram: Array  # LᵀL
+    scores: Array  # the samples' projections on L
+    pieces: tuple[tuple[int, Piece], ...]  # with the number of their variable
+
+
+class LoadingPass(Job[LoadingSum]):
+    """Writes each variable's table. The loadings are `tile.T @ basis`.
+
+    Modes beyond the rank have no direction of their own, and get a random one. It avoids the features that take no
+    part, unless there are too few others.
+    """
+
+    def __init__(
+        self, scan: Scan, tiling: Tiling, weights: Weights, basis: Array, table: FeatureTable, too_few: bool = False
+    ) -> None:
+        self.scan, self.tiling, self.weights, self.basis, self.table = scan, tiling, weights, basis, table
+        self.too_few = too_few
+        self.sinks: Sequence[Sink] = ()
+        self.partial_bytes = self.shared_bytes = 8 * len(basis) * table.modes
+        self.work_bytes = tiling.work_bytes(table.modes) + 16 * table.height * tiling.panels.lines + self.partial_bytes
+
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> LoadingSum:
+        panels, recipe, modes = self.tiling.panels, self.tiling.recipe, self.table.modes
+        gram, scores = np.zeros((modes, modes)), np.zeros((len(self.basis), modes))
+        pieces: list[tuple[int, Piece]] = []
+        for number, (block,) in reads:
+            random = np.random.default_rng(number)
+            rows = buffer("table", (self.table.height, *shape_of(panels.long_box(block))), np.float64)
+            rows.fill(np.nan)
+            for tile, columns, known, _ in _tiles(self.tiling, self.weights, block, reporting=True):
+                values = tile.operand(self.tiling.dtype)
+                spare = random.standard_normal((len(columns), modes - self.basis.shape[1]), self.basis.dtype)
+                spare *= (self.too_few | (recipe.factor(known) != 0))[:, None]
+                loadings = np.hstack([values.T @ self.basis, spare])
+                scores += values @ loadings
+                loadings = loadings.astype(float, copy=False)
+                gram += loadings.T @ loadings
+                self.table.fill(
+                    rows.reshape(len(rows), -1), columns, {"components": loadings.T, **recipe.to_store(known)}
+                )
+            pieces += [
+                (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
+            ]
+        return LoadingSum(gram, scores, tuple(pieces))
+
+    def merge(self, first: LoadingSum, second: LoadingSum) -> LoadingSum:
+        return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces)

@@ -1,0 +1,181 @@
+"""The steps that the settings ask for, in order. Fit, update, transform, reconstruct and the analyses all run this."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Array, Box
+from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, WEIGHT
+from pipeline.errors import SettingsError
+from pipeline.kernels.tile import Tile
+from pipeline.labels.design import Design, Rows
+from pipeline.prepare.centring import Centre, Spread, Uncentre
+from pipeline.prepare.filling import Fill
+from pipeline.prepare.regression import Regression
+from pipeline.prepare.scaling import Scale, Weigh
+from pipeline.prepare.step import Affine, AffineStep, Known, Statistic, Step
+from pipeline.settings import Mathematics
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: tuple[Step, ...]
+    center: bool = True
+    scale: str = "none"
+    missing: str = "error"
+    design: Design | None = None
+
+    @classmethod
+    def of(cls, settings: Mathematics, design: Design | None) -> "Recipe":
+        recipe = cls((), settings.center, settings.scale, settings.missing, design)
+        # What `center: false` puts back. Anomalies from the whole record have no mean to put back.
+        restored = "" if settings.center else ANOMALY_MEAN if settings.base_period else MEAN * (not settings.anomalies)
+
+        steps: list[Step] = [Centre()]
+        if design:
+            steps.append(Regression(design, restored, around_gaps=recipe.fills_gaps))
+        steps += [Spread(optional=settings.scale != "std"), Uncentre(restored), Scale(settings.scale)]
+        steps.append(Weigh())
+        if settings.missing == "iterate":
+            steps.insert(0, Fill(replace(recipe, steps=tuple(steps))))
+        return replace(recipe, steps=tuple(steps))
+
+    @property
+    def genotypes(self) -> bool:
+        return self.scale == "binomial"
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self.missing in ("mean", "iterate")
+
+    @property
+    def keeps_sparse(self) -> bool:
+        return all(step.keeps_sparse for step in self.steps)
+
+    @property
+    def format_version(self) -> int:
+        return max(step.format_version for step in self.steps)
+
+    @property
+    def sparse_copies(self) -> int:
+        return max(step.sparse_copies for step in self.steps)
+
+    @property
+    def is_linear(self) -> bool:
+        """From the centring on."""
+        return all(isinstance(step, Regression) for step in self.head.steps[self.place_of(MEAN) + 1 :])
+
+    def rows(self, samples: Box) -> Rows | None:
+        return self.design.rows(samples) if self.design else None
+
+    def place_of(self, name: str) -> int:
+        """Of the step that learns this."""
+        return next(i for i, step in enumerate(self.steps) if name in step.gives)
+
+    def keeps_units(self, until: str = "") -> bool:
+        """Whether values have the input's units where this is learnt, or by default at the end."""
+        return all(step.keeps_units for step in self.steps[: self.place_of(until) if until else None])
+
+    def tile_dtype(self, products: np.dtype[Any]) -> np.dtype[Any]:
+        return np.dtype(np.float64) if any(step.needs_float64 for step in self.steps) else products
+
+    def work_bytes(self, samples: int, features: int) -> int:
+        return sum(step.work_bytes(samples, features) for step in self.steps)
+
+    def first(self, count: int) -> "Recipe":
+        return replace(self, steps=self.steps[:count])
+
+    @cached_property
+    def head(self) -> "Recipe":
+        """The steps that must run on the tiles. They leave centred values."""
+        return self.first(1 + max(i for i, step in enumerate(self.steps) if not isinstance(step, AffineStep)))
+
+    @cached_property
+    def tail(self) -> tuple[Any, ...]:
+        """The affine steps after those. The first of them measures the spread."""
+        return self.steps[len(self.head.steps) :]
+
+    def tail_as_one(self, known: Known) -> Affine:
+        offset, factor = _joined(self.tail, known)
+        return Affine(offset + np.zeros_like(factor), factor)
+
+    def tail_factor(self, known: Known) -> Array:
+        """This can be had before the offsets are learnt."""
+        return math.prod((step.factor(known) for step in self.tail), start=np.ones(len(known[WEIGHT])))
+
+    def _runs(self) -> Iterator[tuple[bool, list[Any]]]:
+        return ((affine, list(run)) for affine, run in groupby(self.steps, lambda step: isinstance(step, AffineStep)))
+
+    def apply(self, tile: Tile, known: Known) -> None:
+        for affine, run in self._runs():
+            if affine:
+                tile.scale(*_joined(run, known))
+            for step in () if affine else run:
+                step.apply(tile, known)
+
+    def learn_and_apply(self, tile: Tile, known: Known, with_optional: bool) -> None:
+        """For a tile that holds all the samples of its features. Adds to `known`."""
+        for affine, run in self._runs():
+            for step in run:
+                if not affine:
+                    step.learn_and_apply(tile, known)
+                elif with_optional or not step.optional:
+                    known |= step.learn(known, step.needs and tile.squares())
+            if affine:
+                tile.scale(*_joined(run, known))
+
+    def learn(self, known: Known, found: Mapping[Statistic, Any]) -> Known:
+        """All that is known after a pass has found these statistics for the first step that lacked any."""
+        known, found = dict(known), dict(found)
+        for step in self.steps[self.count_learnt(known) :]:
+            if step.needs is None:
+                found.clear()  # it may change the values that they describe
+            elif step.needs not in found:
+                break
+            known |= step.learn(known, step.needs and found.pop(step.needs))
+        return known
+
+    def count_learnt(self, known: Known) -> int:
+        return next((i for i, step in enumerate(self.steps) if set(step.gives) - known.keys()), len(self.steps))
+
+    def invert(self, values: Array, rows: Rows | None, known: Known) -> None:
+        """In place, from prepared values to the input's."""
+        for affine, run in reversed(list(self._runs())):
+            if affine:
+                joined = _joined(run, known)
+                values[...] = joined.undone(values) + joined.offset
+            for step in () if affine else reversed(run):
+                step.invert(values, rows, known)
+
+    def factor(self, known: Known) -> Array:
+        """All that multiplies each feature: 0 for one that takes no part."""
+        if np.isnan(known[WEIGHT][known["live"]]).any():
+            raise SettingsError("weights is NaN for a feature that has values. Give it a weight, or 0 to leave it out.")
+        factors = (step.factor(known) for step in self.steps if isinstance(step, AffineStep))
+        return math.prod(factors, start=np.asarray(known["live"], float))
+
+    @cached_property
+    def replayed(self) -> tuple[str, ...]:
+        """The names of the result's variables from which the steps can run again."""
+        return (*(name for step in self.steps for name in step.gives), WEIGHT)
+
+    @cached_property
+    def stored(self) -> dict[str, int]:
+        """Each variable that the result holds for the recipe, and how many numbers of it a feature has."""
+        return dict.fromkeys((*self.replayed, FACTOR), 1) | {BASELINE: self.design.groups if self.design else 1}
+
+    def to_store(self, known: Known) -> Known:
+        """The values of those variables."""
+        return {BASELINE: known[MEAN] * self.center, FACTOR: self.factor(known)} | known
+
+
+def _joined(steps: Any, known: Known) -> Affine:
+    joined = Affine()
+    for step in steps:
+        joined = joined.then(step, known)
+    return joined
