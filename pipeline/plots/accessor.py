@@ -2,20 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from pipeline.core.names import MODE
-from pipeline.errors import SettingsError, require, suggestion
+from pipeline.errors import SettingsError, suggestion
+from pipeline.plots import biplot, comparison, curves, features, rulers, scatter, scree, style
 from pipeline.plots.cells import Cells
+from pipeline.plots.colouring import Colouring, colouring_of
 from pipeline.store.result import Result
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-    from pipeline.plots.colouring import Colouring
-    from pipeline.plots.curves import Curves
 
 _TRACED_TOGETHER = 10
 
@@ -30,17 +28,12 @@ class Plots:
     def __init__(self, result: Result) -> None:
         self._result = result
         self._named_colourings: dict[str, Colouring] = {}
-        self._traces: dict[tuple[str, int], Curves] = {}
+        self._traces: dict[tuple[str, int], curves.Curves] = {}
 
-    def scree(
-        self, *, effective_samples: float | str | None = None, log: bool = False, ax: "Axes | None" = None
-    ) -> "Axes":
+    def scree(self, *, effective_samples: float | str | None = None, log: bool = False, ax: Axes | None = None) -> Axes:
         """Each mode's share of the variance with North's sampling error, and the cumulative share."""
-        require("matplotlib", "plots")
-        from pipeline.plots.scree import draw_scree, sampling_errors
-
-        errors = sampling_errors(self._result, effective_samples)
-        draw_scree(ax := ax or _new_axes(), self._result, errors, log)
+        errors = scree.sampling_errors(self._result, effective_samples)
+        scree.draw_scree(ax := ax or _new_axes(), self._result, errors, log)
         return ax
 
     def components(
@@ -49,16 +42,13 @@ class Plots:
         *,
         variable: str | None = None,
         at: Mapping[str, Any] | None = None,
-        ax: "Axes | None" = None,
-    ) -> "Axes":
+        ax: Axes | None = None,
+    ) -> Axes:
         """One mode's loadings as a map, an image, a curve or bars, as the labels of the features suggest.
 
         `at` picks a label of each further dimension, as in {"level": 500}. Without it, and without `variable`,
         the picture is the one that holds the mode's largest loading.
         """
-        require("matplotlib", "plots")
-        from pipeline.plots import features, style
-
         (row,) = self._rows(mode, 1)
         title = style.mode_title(self._result, row)
         if variable is None and not any(cells.dims for cells in self._loadings.values()):
@@ -73,15 +63,12 @@ class Plots:
         ax.set_title(f"{title}: {style.literal(', '.join(details))}" if details else title)
         return ax
 
-    def series(self, modes: int | Sequence[int] = 1, *, along: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    def series(self, modes: int | Sequence[int] = 1, *, along: str | None = None, ax: Axes | None = None) -> Axes:
         """Scores over time, or `along` another label or dimension. Very many are drawn as their mean and range."""
-        require("matplotlib", "plots")
-        from pipeline.plots import curves, rulers, style
-
         rows, ruler = self._rows(modes), rulers.along_samples(self._scores, along)
         ax = ax or _new_axes()
         for row in rows:
-            # A chunk holds all the modes, so a read for one traces its neighbours too.
+            # Reading one mode decodes them all, so neighbouring modes are traced in the same read and kept.
             first = row - row % _TRACED_TOGETHER
             if (ruler.name, first) not in self._traces:
                 together = range(first, min(first + _TRACED_TOGETHER, self._scores.rows))
@@ -97,13 +84,8 @@ class Plots:
             ax.legend(loc="upper right", fontsize="small")
         return ax
 
-    def scores(
-        self, modes: int | Sequence[int] | None = None, *, color: Any = None, ax: "Axes | None" = None
-    ) -> "Axes":
+    def scores(self, modes: int | Sequence[int] | None = None, *, color: Any = None, ax: Axes | None = None) -> Axes:
         """The samples along one, two or three modes, by default the first two. Very many are drawn as density."""
-        require("matplotlib", "plots")
-        from pipeline.plots import scatter, style
-
         rows = self._rows((1, 2)[: self._result.dataset.sizes[MODE]] if modes is None else modes, 1, 2, 3)
         cells, colouring = self._scores, self._colouring(color)
         ax = ax or _new_axes("3d" if len(rows) == 3 else None)
@@ -117,12 +99,9 @@ class Plots:
         return ax
 
     def biplot(
-        self, modes: Sequence[int] = (1, 2), *, color: Any = None, arrows: int = 10, ax: "Axes | None" = None
-    ) -> "Axes":
+        self, modes: Sequence[int] = (1, 2), *, color: Any = None, arrows: int = 10, ax: Axes | None = None
+    ) -> Axes:
         """The scores of two modes, with arrows for the features whose loadings on them are longest."""
-        require("matplotlib", "plots")
-        from pipeline.plots import biplot, scatter, style
-
         rows = self._rows(modes, 2)
         if not isinstance(arrows, int | np.integer) or arrows < 1:
             raise SettingsError(f"arrows must be a count of 1 or more, not {arrows!r}.")
@@ -140,24 +119,20 @@ class Plots:
         modes: int | Sequence[int] | None = None,
         variable: str | None = None,
         at: Mapping[str, Any] | None = None,
-        axes: "Sequence[Axes] | None" = None,
+        axes: Sequence[Axes] | None = None,
         storage_options: Mapping[str, Any] | None = None,
-    ) -> "tuple[Axes, Axes]":
+    ) -> tuple[Axes, Axes]:
         """One sample of `data` beside what the modes make of it, on the same scale and in its own units.
 
         `data` is anything that `transform` takes. `sample` is a position, or labels as in {"time": "1998-01-01"}.
         `modes` is a count of leading modes, or a list of their numbers. Takes and returns two axes.
         """
-        require("matplotlib", "plots")
-        from pipeline.plots import comparison
-
         if axes is not None and np.shape(np.asarray(axes, object)) != (2,):
             raise SettingsError("axes must be two axes: one for the original, one for the reconstruction.")
         variable = None if variable is None else self._variable(variable, 0)
         pair = comparison.pair_of(self._result, data, sample, modes, variable, at, storage_options or {})
         if axes is None:
-            pyplot = require("matplotlib.pyplot", "plots")
-            axes = pyplot.subplots(1, 2, figsize=(10, 4), layout="constrained")[1]
+            axes = _new_figure(10, 4).subplots(1, 2)
         comparison.draw_pair(axes, pair, self._result.dataset.attrs["kind"])
         return axes[0], axes[1]
 
@@ -169,9 +144,7 @@ class Plots:
     def _loadings(self) -> dict[str, Cells]:
         return {name: Cells.loadings(self._result, name) for name in self._result.variables}
 
-    def _colouring(self, color: Any) -> "Colouring | None":
-        from pipeline.plots.colouring import colouring_of
-
+    def _colouring(self, color: Any) -> Colouring | None:
         if not isinstance(color, str):
             return None if color is None else colouring_of(self._scores, color)
         if color not in self._named_colourings:  # counting the categories takes a read of the label
@@ -195,7 +168,11 @@ class Plots:
         return name or next(iter(loadings))
 
 
-def _new_axes(projection: str | None = None) -> "Axes":
-    figure = require("matplotlib.pyplot", "plots").figure(figsize=(8, 4.8), layout="constrained")
-    ax: Axes = figure.add_subplot(projection=projection)
-    return ax
+def _new_figure(width: float, height: float) -> Figure:
+    from matplotlib import pyplot  # slow to import, and not needed where the caller brings the axes
+
+    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def _new_axes(projection: str | None = None) -> Axes:
+    return _new_figure(8, 4.8).add_subplot(projection=projection)

@@ -20,14 +20,8 @@ _LETTERING: dict[str, Any] = {
 
 def draw_arrows(ax: Axes, scores: Cells, loadings: Mapping[str, Cells], rows: Sequence[int], most: int) -> None:
     """One factor stretches all the arrows, and the axes are equal, so that angles and projections are true."""
-    arrows = sorted(
-        (
-            arrow
-            for variable, cells in loadings.items()
-            for arrow in _longest(cells, rows, most, variable, len(loadings))
-        ),
-        key=lambda arrow: -np.hypot(*arrow[1]),
-    )[:most]
+    arrows = [each for name, cells in loadings.items() for each in _longest(cells, rows, most, name, len(loadings))]
+    arrows = sorted(arrows, key=lambda arrow: -np.hypot(*arrow[1]))[:most]
     reach = max(abs(end) for row in rows for end in scores.extremes[row].span)
     factor = 0.8 * reach / (float(np.hypot(*arrows[0][1])) or 1)
     taken: list[Array] = []
@@ -70,7 +64,7 @@ def _longest(cells: Cells, rows: Sequence[int], most: int, variable: str, variab
 
 
 def _places(cells: Cells, positions: Array) -> list[str]:
-    """Of the cells of a map, in degrees."""
+    """The latitude and longitude of these cells, as text. Empty unless they lie on a map."""
     if len(cells.dims) != 2 or not (rulers := geography(cells)):
         return []
     boxes = [tuple(slice(i, i + 1) for i in np.unravel_index(each, cells.shape)) for each in positions]

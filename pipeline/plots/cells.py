@@ -29,42 +29,36 @@ _LEADING_LABELS = ("chromosome", "position")
 
 
 class Ranking(NamedTuple):
-    """The cells with the largest keys so far, largest first. Of equals, the earliest wins."""
+    """The cells with the largest values so far, largest first. Of equal values, the earliest cell wins."""
 
-    positions: Array = np.empty(0, int)  # in C order
-    keys: Array = np.empty(0)
+    positions: Array = np.empty(0, int)  # in the flattened array
+    values: Array = np.empty(0)
 
-    def offer(self, keys: Array, box: Box, shape: Sequence[int], most: int = MOST_RANKED) -> "Ranking":
-        within = np.flatnonzero(keys >= (self.keys[-1] if len(self.keys) == most else -np.inf))
-        if len(within) > most:
-            cut = np.partition(keys[within], -most)[-most]
-            within = np.append(np.flatnonzero(keys > cut), np.flatnonzero(keys == cut)[:most])
+    def offer(self, values: Array, box: Box, shape: Sequence[int], most: int = MOST_RANKED) -> "Ranking":
+        """The ranking after it has seen the values of one more box."""
+        within = np.flatnonzero(values >= (self.values[-1] if len(self.values) == most else -np.inf))
+        within = within[pd.Series(values[within]).nlargest(most).index] if len(within) > most else within
         positions = np.append(self.positions, flat_positions(box, shape, within))
-        merged = np.append(self.keys, keys[within])
+        merged = np.append(self.values, values[within])
         order = np.lexsort((positions, -merged))[:most]
         return Ranking(positions[order], merged[order])
 
 
-class Entries(NamedTuple):
-    positions: Array
-    values: Array
-
-
 class Extremes(NamedTuple):
-    highest: Entries
-    lowest: Entries
+    highest: Ranking
+    lowest: Ranking  # lowest first
 
     @property
-    def largest(self) -> Entries:
-        """In size, whatever the sign."""
+    def largest(self) -> Ranking:
+        """By absolute value."""
         positions, first = np.unique(np.append(self.highest.positions, self.lowest.positions), return_index=True)
         values = np.append(self.highest.values, self.lowest.values)[first]
         order = np.argsort(-np.abs(values), kind="stable")[:MOST_RANKED]
-        return Entries(positions[order], values[order])
+        return Ranking(positions[order], values[order])
 
     @property
     def span(self) -> tuple[float, float]:
-        """Never empty, so that it can be divided into bins."""
+        """The lowest and the highest value, moved apart if they are equal, so that bins fit between them."""
         if not len(self.highest.values):
             return -1, 1
         low, high = float(self.lowest.values[0]), float(self.highest.values[0])
@@ -73,7 +67,7 @@ class Extremes(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    """A row for each mode, counted from 0, over the samples or over one variable's features."""
+    """The scores, or one variable's loadings. A row is a mode, counted from 0; a cell is a sample or a feature."""
 
     field: Field
     labels: Mapping[str, xr.Variable]
@@ -132,29 +126,25 @@ class Cells:
             return spread(label, self.dims, box)
 
     def read(self, rows: Sequence[int]) -> Array:
-        """Rows × cells, whole. For few cells only."""
-        values = np.empty((len(rows), self.size))
-        for box, block in self.blocks(rows):
-            values[:, flat_positions(box, self.shape, np.arange(block.shape[1]))] = block
-        return values
+        """Rows × all the cells. Only for results that are small enough to hold."""
+        with storage_errors():
+            values = self.field.transpose((MODE, *self.dims)).isel({MODE: np.array(rows)}).read()
+        return np.asarray(values, float).reshape(len(rows), -1)
 
     def take(self, rows: Sequence[int], positions: Array) -> Array:
         """Rows × these few cells."""
-        values = np.empty((len(rows), len(positions)))
-        for column, position in enumerate(positions):
-            place = dict(zip(self.dims, map(int, np.unravel_index(position, self.shape)), strict=True))
-            values[:, column] = self.field.isel(place).read()[list(rows)]
-        return values
+        places = (dict(zip(self.dims, map(int, np.unravel_index(each, self.shape)), strict=True)) for each in positions)
+        return np.reshape([self.isel(place).read(rows) for place in places], (-1, len(rows))).T
 
     @cached_property
     def extremes(self) -> list[Extremes]:
-        """Of every row, from one read, since a chunk holds all the rows anyway."""
+        """For every row. One read finds them all, since a stored chunk holds all the rows."""
         high, low = [Ranking()] * self.rows, [Ranking()] * self.rows
         for box, block in self.blocks():
             for row, values in enumerate(block):
                 high[row] = high[row].offer(values, box, self.shape)
                 low[row] = low[row].offer(-values, box, self.shape)
-        return [Extremes(Entries(*a), Entries(b.positions, -b.keys)) for a, b in zip(high, low, strict=True)]
+        return [Extremes(a, Ranking(b.positions, -b.values)) for a, b in zip(high, low, strict=True)]
 
     @cached_property
     def histograms(self) -> Array:
@@ -199,6 +189,15 @@ class Cells:
             return rows
         places = [columns.get(dim + _POSITION) or columns.get(dim, []) for dim in self.dims]
         return [", ".join(each[i] for each in places) for i in range(len(positions))]
+
+
+def label_blocks(label: xr.Variable) -> Iterator[tuple[Box, Array]]:
+    """Each box of a label that may be too long to hold, with its values flattened."""
+    grid = Grid.of_cells(label.shape, BLOCK_CELLS)
+    for box in map(grid.box, range(grid.count)):
+        with storage_errors():
+            values = label[box].to_numpy().ravel()
+        yield box, values
 
 
 def bin_of(values: Array, span: tuple[float, float], count: int) -> Array:

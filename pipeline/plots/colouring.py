@@ -13,11 +13,10 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, to_rgb
 from matplotlib.lines import Line2D
 
-from pipeline.core.boxes import Array, Box, Grid
-from pipeline.core.location import storage_errors
+from pipeline.core.boxes import Array, Box
 from pipeline.errors import SettingsError, listing
 from pipeline.labels.selection import labels_for
-from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity, texts
+from pipeline.plots.cells import Cells, is_quantity, label_blocks, texts
 from pipeline.plots.rulers import Ruler
 from pipeline.plots.style import GAP, SEQUENTIAL, colour_bar, literal
 from pipeline.sources.source import Source
@@ -48,7 +47,7 @@ class Categories:
         return np.asarray(np.where(known < 0, len(self.values), known)[codes])
 
     def palette(self, markers: bool) -> Array:
-        """The colours go round with a new marker. Without markers, each category needs a colour of its own."""
+        """With markers, the colours repeat under a new marker. Without, each category needs its own colour."""
         count = len(self.values)
         if markers or count <= len(_PALETTE):
             colours = [to_rgb(_PALETTE[code % len(_PALETTE)]) for code in range(count)]
@@ -104,7 +103,7 @@ def colouring_of(cells: Cells, color: Any) -> Colouring:
     name, label = _label(cells, color)
     if not is_quantity(label) or label.dtype.kind in "iuf":
         counts, codes = _census(label, MOST_CODES if is_quantity(label) else None)
-        floats = label.dtype.kind == "f"  # as whole numbers become wherever one of them may be missing
+        floats = label.dtype.kind == "f"  # whole numbers are stored as floats where one may be missing
         if counts is not None and (not floats or (counts and all(each.is_integer() for each in counts))):
             common = sorted((value for value, _ in counts.most_common(MOST_CATEGORIES)), key=_naturally)
             has_others = sum(counts[each] for each in common) < label.size
@@ -122,7 +121,7 @@ def natural_color(cells: Cells) -> str | None:
     candidates = []
     for name, label in cells.labels.items():
         if label.ndim and not is_quantity(label):
-            start = label[Grid.of_cells(label.shape, BLOCK_CELLS).box(0)].to_numpy().ravel()
+            _, start = next(label_blocks(label))
             if 1 < (count := len(pd.unique(start))) <= min(MOST_CATEGORIES, cells.size // 2):
                 candidates.append((count, name))
     dated = (name for name, label in cells.labels.items() if label.ndim and Ruler(name, label).is_time)
@@ -132,15 +131,12 @@ def natural_color(cells: Cells) -> str | None:
 def _census(label: xr.Variable, most: int | None) -> tuple[Counter[Any] | None, Array | None]:
     """How often each value occurs; None once there are more than `most`. Rare identifiers are forgotten.
 
-    Decoding text is slow, so where a byte a sample suffices, each one's place among the counts comes too.
+    Decoding text is slow. So if there are few values, each sample's value is also returned as a one-byte code.
     """
     counts: Counter[Any] = Counter()
     held = np.empty(label.shape, np.int8) if label.size <= _MOST_HELD else None
-    grid = Grid.of_cells(label.shape, BLOCK_CELLS)
-    for box in map(grid.box, range(grid.count)):
-        with storage_errors():
-            values = label[box].to_numpy()
-        codes, seen = pd.factorize(values.ravel())
+    for box, values in label_blocks(label):
+        codes, seen = pd.factorize(values)
         tally = np.bincount(codes[codes >= 0], minlength=len(seen))
         commonest = np.argsort(-tally, kind="stable")[:_MOST_COUNTED]
         counts.update(dict(zip(seen[commonest].tolist(), tally[commonest].tolist(), strict=True)))
@@ -150,7 +146,7 @@ def _census(label: xr.Variable, most: int | None) -> tuple[Counter[Any] | None, 
         if len(counts) > np.iinfo(np.int8).max:
             counts, held = Counter(dict(counts.most_common(_MOST_COUNTED))), None
         if held is not None:
-            held[box] = np.append(pd.Index(list(counts)).get_indexer(seen), -1)[codes].reshape(values.shape)
+            held[box] = np.append(pd.Index(list(counts)).get_indexer(seen), -1)[codes].reshape(held[box].shape)
     return counts, held
 
 
@@ -194,7 +190,7 @@ def _label(cells: Cells, color: Any) -> tuple[str, xr.Variable]:
 
 
 def _identifiers(cells: Cells, dim: str, given: pd.Index) -> pd.Index:
-    """The samples' coordinate. A table has none, so there the column, or the row numbers, that matches best."""
+    """What names the samples: their coordinate, or in a table the column or row numbers most like `given`."""
     labels = cells.along(dim)
     if dim in labels:
         return pd.Index(labels[dim].to_numpy())
@@ -205,7 +201,7 @@ def _identifiers(cells: Cells, dim: str, given: pd.Index) -> pd.Index:
 
 
 def _aligned(color: xr.DataArray, dim: str, wanted: pd.Index) -> xr.DataArray:
-    """By label, as a table of populations seldom has the order of the samples."""
+    """In the order of the samples, which a table of populations seldom has."""
     index = color.indexes[dim]
     if index.equals(wanted):
         return color

@@ -15,7 +15,7 @@ _BINS = 800
 
 
 class Curves(NamedTuple):
-    """Rows × places. A line has no band."""
+    """Values as rows × places. The band is the lowest and highest value where several cells share a place."""
 
     places: Array
     mean: Array
@@ -52,6 +52,7 @@ def trace(cells: Cells, ruler: Ruler, rows: Sequence[int]) -> Curves:
         if not len(places):
             continue
         bins = bin_of(places, span, _BINS)
+        # The places are sorted, so each bin is one run of cells, and reduceat is twice as fast as a groupby.
         starts = np.flatnonzero(np.diff(bins, prepend=-1))
         touched, known = bins[starts], ~np.isnan(values)
         low[:, touched] = np.fmin(low[:, touched], np.fmin.reduceat(values, starts, axis=1))

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib.axes import Axes
 
-from pipeline.core.boxes import Array, Grid
+from pipeline.core.boxes import Array
 from pipeline.errors import SettingsError, suggestion
 from pipeline.labels.selection import positions_of
-from pipeline.plots.cells import BLOCK_CELLS, MOST_RANKED, Cells, texts
+from pipeline.plots.cells import MOST_RANKED, Cells, label_blocks, texts
 from pipeline.plots.curves import trace
 from pipeline.plots.maps import draw_plane, plane_of
 from pipeline.plots.rulers import Ruler, geography
@@ -102,11 +102,9 @@ def _mark_chromosomes(ax: Axes, cells: Cells) -> None:
         return
     starts: list[int] = []
     names: list[str] = []
-    grid = Grid.of_cells(cells.shape, BLOCK_CELLS)
-    for box in map(grid.box, range(grid.count)):
-        values = cells.spread(label, box)
+    for box, values in label_blocks(label):
         changes = np.flatnonzero(np.append(names[-1:] != texts(values[:1]), values[1:] != values[:-1]))
-        if len(starts) + len(changes) > _MOST_CHROMOSOMES:  # unsorted, or scaffolds
+        if len(starts) + len(changes) > _MOST_CHROMOSOMES:  # the variants are not sorted, or lie on many scaffolds
             return
         starts += (changes + box[0].start).tolist()
         names += texts(values[changes])

@@ -44,7 +44,7 @@ def draw_plane(ax: Axes, cells: Cells, row: int, is_image: bool, **colours: Any)
     ax.set_facecolor(GAP if len(cells.dims) == 2 else "white")
     east.dress(ax.xaxis)
     north.dress(ax.yaxis)
-    # True shapes at the middle latitude, unless that would leave only a sliver.
+    # Shapes are undistorted at the middle latitude, unless the map would then be a thin strip.
     (west_end, east_end), (south_end, north_end) = ax.get_xlim(), ax.get_ylim()
     width = (east_end - west_end) * max(math.cos(math.radians((south_end + north_end) / 2)), 0.2)
     ax.set_box_aspect(float(np.clip((north_end - south_end) / width, 0.2, 1.5)))
@@ -63,12 +63,13 @@ def _averaged(cells: Cells, row: int, pixel_of: Callable[[Box], Array], shape: t
 
 
 def _coarsened(cells: Cells, row: int, bins: list[Array]) -> Array:
-    """Given the pixel of each position along the two dimensions."""
+    """The mean in each pixel. `bins` holds, for each of the two dimensions, the pixel of each position."""
     shape = (int(bins[0].max()) + 1, int(bins[1].max()) + 1)
     return _averaged(cells, row, lambda box: (bins[0][box[0], None] * shape[1] + bins[1][box[1]]).ravel(), shape)
 
 
 def _runs(size: int) -> Array:
+    """The pixel of each of this many positions."""
     return np.arange(size) // -(-size // LONGEST_SIDE)
 
 

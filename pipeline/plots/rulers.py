@@ -10,10 +10,10 @@ import xarray as xr
 from matplotlib import dates, ticker
 from matplotlib.axis import Axis
 
-from pipeline.core.boxes import Array, Box, Grid
+from pipeline.core.boxes import Array, Box
 from pipeline.errors import SettingsError, suggestion
 from pipeline.labels.selection import are_dates, is_longitude
-from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity
+from pipeline.plots.cells import Cells, is_quantity, label_blocks
 from pipeline.plots.style import literal, with_units
 
 _LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat"}
@@ -22,7 +22,7 @@ _LONGITUDE_NAMES = {"lons", "nav_lon", "xlong"}  # beside those that `select` kn
 
 @dataclass(frozen=True)
 class Ruler:
-    """Without a label, positions along the dimension `name`."""
+    """What an axis shows: a label's values or, without a label, the positions along the dimension `name`."""
 
     name: str
     label: xr.Variable | None = None
@@ -61,22 +61,19 @@ class Ruler:
         """The place of each cell of the box."""
         if self.label is not None:
             return numbers(cells.spread(self.label, box))
-        axis = cells.dims.index(self.name)
-        run = np.arange(box[axis].start, box[axis].stop, dtype=float)
-        run = run.reshape([-1 if each == axis else 1 for each in range(len(box))])
-        return np.broadcast_to(run, [each.stop - each.start for each in box]).ravel()
+        return np.ravel(np.mgrid[box][cells.dims.index(self.name)]).astype(float)
 
     def span(self, cells: Cells) -> tuple[float, float]:
         if self.label is None:
             return 0, max(1, cells.field.sizes[self.name] - 1)
-        low, high, grid = np.inf, -np.inf, Grid.of_cells(self.label.shape, BLOCK_CELLS)
-        for number in range(grid.count):
-            values = numbers(self.label[grid.box(number)].to_numpy().ravel())
-            values = values[np.isfinite(values)]
+        low, high = np.inf, -np.inf
+        for _, block in label_blocks(self.label):
+            values = (places := numbers(block))[np.isfinite(places)]
             low, high = values.min(initial=low), values.max(initial=high)
         return (0, 1) if low > high else (float(low), float(high if high > low else low + (abs(low) or 1)))
 
     def dress(self, axis: Axis) -> None:
+        """Set the axis's ticks and title."""
         label = self.label
         if label is None:
             axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -128,7 +125,7 @@ def numbers(values: Array) -> Array:
 
 
 def _years(values: Array) -> Array:
-    """Matplotlib knows only one calendar."""
+    """Dates of a model's calendar as fractional years. xarray's `dt.decimal_year` is up to four times slower."""
     first = values[0]
     codes, years = pd.factorize(np.array([each.year for each in values]))
     units = f"days since {max(first.year, 1):04}-01-01"

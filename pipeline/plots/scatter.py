@@ -16,7 +16,7 @@ from pipeline.plots.style import BLUE, GREY, colour_bar, literal, zero_line
 MOST_MARKERS = 50_000
 _MOST_NAMED = 60
 _DENSITY = LinearSegmentedColormap.from_list("density", ["#b4cbe6", BLUE, "#10294d"])
-_BINS = {1: 80, 2: 300, 3: 36}  # along each axis
+_BINS = {1: 80, 2: 300, 3: 36}  # along each axis, by the number of modes
 
 
 def draw_distribution(ax: Axes, cells: Cells, row: int, colouring: Colouring | None) -> None:
@@ -78,7 +78,7 @@ def _markers(ax: Axes, cells: Cells, rows: Sequence[int], colouring: Colouring |
 
 
 def _name_markers(ax: Axes, cells: Cells, points: Array) -> None:
-    """If a label of text gives each sample a name of its own."""
+    """Write each sample's name beside it, if some label of text tells all the samples apart."""
     labels = (texts(each.to_numpy()) for each in cells.along(cells.dims[0]).values() if not is_quantity(each))
     names = next((each for each in labels if len(set(each)) == cells.size), [])
     for name, (x, y) in zip(names, points.T, strict=False):

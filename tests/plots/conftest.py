@@ -2,7 +2,7 @@ import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
-from pipeline.plots import cells, colouring, features, maps, rulers
+from pipeline.plots import cells, maps
 
 matplotlib.use("agg")
 
@@ -15,5 +15,5 @@ def ax():
 @pytest.fixture(autouse=True)
 def many_blocks(monkeypatch):
     """So that small results are streamed as large ones are."""
-    for module in (cells, colouring, features, maps, rulers):
+    for module in (cells, maps):
         monkeypatch.setattr(module, "BLOCK_CELLS", 23)
