@@ -72,7 +72,11 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
 
 
 def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) -> Source:
-    """Where the fit picked a single label, its dimension is gone. Other features are matched by label."""
+    """Repeat the rules of the fit's `select` that matching by label cannot stand in for.
+
+    These are the rules that picked a single label, and so removed a dimension, and those that cut a dimension
+    without labels.
+    """
     dims = {dim for field in source.fields.values() for dim in field.dims}
     fitted = {dim for variable in result.variables.values() for dim in variable["dims"]}
     unlabelled = {dim for dim in fitted - set(result.sample_dims) if dim not in result.dataset.coords}
@@ -91,7 +95,7 @@ def _still_to_cut(key: str, source: Source, result: Result, unlabelled: set[str]
 
 
 def _check_single_labels(source: Source, result: Result) -> None:
-    """A file of 850 hPa alone has the grid of a fit that selected 500."""
+    """Warn of a file that holds only 850 hPa where the fit selected 500: their grids match all the same."""
     for key in result.settings.select or {}:
         old, new = result.dataset.coords.variables.get(key), source.coords.get(key)
         if old is None or new is None or old.ndim or new.ndim:
@@ -102,7 +106,7 @@ def _check_single_labels(source: Source, result: Result) -> None:
 
 
 def _check_colour(source: Source, result: Result) -> None:
-    """Or the channels would pass for samples."""
+    """Refuse colour images for a grey fit, whose channels would pass for samples, and the reverse."""
     if source.kind == "images" == result.dataset.attrs["kind"]:
         fitted = any(CHANNEL in each["dims"] for each in result.variables.values())
         if fitted != any(CHANNEL in each.dims for each in source.fields.values()):
@@ -122,13 +126,8 @@ def _names(source: Source, result: Result, given: tuple[str, ...] | None) -> dic
     elif len(fitted) == 1 and fitted[0] not in source.fields:
         rank = len(result.feature_dims(fitted[0]))
         candidates = [name for name, field in source.fields.items() if len(field.dims) > rank]
-        names = {
-            fitted[0]: candidates[0]
-            if len(candidates) == 1
-            else next(iter(source.fields))
-            if len(source.fields) == 1
-            else fitted[0]
-        }
+        candidates = candidates or list(source.fields)
+        names = {fitted[0]: candidates[0] if len(candidates) == 1 else fitted[0]}
     else:
         names = {name: name for name in fitted}
     for name in names.values():

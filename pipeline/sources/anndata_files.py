@@ -5,7 +5,7 @@ copy each slice of a sparse matrix several times.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
-import zarr
 
 from pipeline.core.boxes import Array, Grid, Index, outer_index
 from pipeline.core.location import Location
@@ -31,10 +30,10 @@ _REMOTE_BYTES = 70_000_000
 
 @dataclass(frozen=True)
 class _Store:
-    """Opened for each read, so that it can be pickled and no handle outlives a task."""
+    """An HDF5 file or a Zarr group. The file is opened for each read, because an open one cannot be pickled."""
 
     location: Location
-    group: zarr.Group | None  # None: HDF5
+    group: zarr_store.Node | None  # None for HDF5
 
     @contextmanager
     def root(self) -> Iterator[Any]:
@@ -43,29 +42,29 @@ class _Store:
             return
         h5py, location = require("h5py", "anndata"), self.location
         try:
-            if location.is_local:
-                with h5py.File(location.path, "r") as file:
-                    yield file
-            else:
-                with location.fs.open(location.path, block_size=2**20) as remote, h5py.File(remote, "r") as file:
-                    yield file
+            opened = (
+                nullcontext(location.path) if location.is_local else location.fs.open(location.path, block_size=2**20)
+            )
+            with opened as source, h5py.File(source, "r") as file:
+                yield file
         except OSError as error:
             if error.errno or type(error) is not OSError:
                 raise  # the store's fault, not the file's
             raise InputError(f"Cannot read {location} as HDF5: {error}. Restore the file.") from None
 
-    def array(self, root: Any, path: str) -> tuple[Reader, Grid, np.dtype[Any]]:
-        """The reader of an array of numbers, its chunks and its dtype."""
+    def array(self, root: Any, path: str) -> Field:
+        """An array of numbers, unread."""
         array = root[path]
+        dims = arrays.bare_dims(array.ndim)
         if self.group is not None:
             reader = ZarrReader(array, Packing(array.dtype, {}), f"{self.location}/{path}")
-            return reader, reader.chunks, reader.dtype
+            return Field(path, dims, reader.chunks, reader.dtype, reader)
         chunks = Grid.regular(array.shape, array.chunks or (1, *array.shape[1:]))
         remote = not self.location.is_local
         work = 3 * chunks.cells * array.dtype.itemsize + 8_000_000
         speed = 5e-9 if array.compression else 3e-10
         cost = ReadCost(work, array.ndim - 1, _HDF5_BYTES + _REMOTE_BYTES * remote, speed, remote)
-        return _Hdf5Reader(self, path, cost), chunks, array.dtype.newbyteorder("=")
+        return Field(path, dims, chunks, array.dtype.newbyteorder("="), _Hdf5Reader(self, path, cost))
 
 
 class _Hdf5Reader(Reader):
@@ -94,7 +93,7 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
             f"Cannot join {len(locations)} AnnData files. Join them first, with anndata.experimental.concat_on_disk."
         )
     (location,) = locations
-    store = _Store(location, None if location.suffix == ".h5ad" else _zarr_group(location))
+    store = _Store(location, None if location.suffix == ".h5ad" else zarr_store.open_node(location))
     with store.root() as root:
         if not all(key in root and "_index" in root[key].attrs for key in _DIMS):
             raise InputError(f"{location} is no AnnData of version 0.7 or later. Write it again with anndata.")
@@ -103,12 +102,6 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
         fields = {name: _field(store, root, name, paths[name]) for name in _chosen(paths, request, str(location))}
         frames = {key: _stored_frame(store, root, key) for key in _DIMS}
     return replace(_source(str(location), fields, frames), files=(finding.container_of(location)[0],))
-
-
-def _zarr_group(location: Location) -> zarr.Group:
-    node = zarr_store.open_node(location)
-    assert isinstance(node, zarr.Group)
-    return node
 
 
 def from_anndata(data: Any, request: Request) -> Source:
@@ -136,7 +129,7 @@ def _chosen(matrices: Mapping[str, Any], request: Request, name: str) -> Sequenc
 
 
 def _source(name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping[str, xr.Variable]]) -> Source:
-    """In a frame, the index has no name."""
+    """`frames` holds the columns of obs and of var, each with its index under the empty name."""
     coords: dict[str, xr.Variable] = {}
     renamed = []
     for key, dim in _DIMS.items():
@@ -148,15 +141,13 @@ def _source(name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping
 
 
 def _field(store: _Store, root: Any, name: str, path: str) -> Field:
-    node, dims = root[path], tuple(_DIMS.values())
+    node = root[path]
     if hasattr(node, "shape"):
-        reader, chunks, dtype = store.array(root, path)
-        return Field(name, dims, chunks, dtype, reader)
+        return replace(store.array(root, path), name=name)
     encoding = node.attrs.get("encoding-type")
     if encoding not in ("csr_matrix", "csc_matrix"):
         raise InputError(f"{path} of {store.location} is stored as {encoding!r}, which is no matrix.")
-    parts = (store.array(root, f"{path}/{part}") for part in ("data", "indices", "indptr"))
-    data, indices, indptr = (Field(name, ("cell",), chunks, dtype, reader) for reader, chunks, dtype in parts)
+    data, indices, indptr = (store.array(root, f"{path}/{part}") for part in ("data", "indices", "indptr"))
     rows, columns = map(int, node.attrs["shape"])
     stored = sparse_matrices.Stored(data, indices, indptr, (rows, columns), encoding == "csr_matrix")
     return sparse_matrices.stored_field(name, stored, f"{path} of {store.location}")
@@ -174,8 +165,7 @@ def _held_frame(frame: Any, dim: str) -> dict[str, xr.Variable]:
     labels = {"": xr.Variable(dim, frame.index.to_numpy(object))}
     for name, column in frame.items():
         if isinstance(column.dtype, pd.CategoricalDtype):
-            codes = column.cat.codes.to_numpy()
-            values = _decoded(np.asarray(column.cat.categories), codes)
+            values = _decoded(np.asarray(column.cat.categories), column.cat.codes.to_numpy())
         elif isinstance(column.dtype, np.dtype) and column.dtype.kind != "O":
             values = column.to_numpy()
         elif pd.api.types.is_numeric_dtype(column.dtype):
@@ -198,7 +188,7 @@ def _stored_frame(store: _Store, root: Any, key: str) -> dict[str, xr.Variable]:
 
 
 def _read_labels(store: _Store, key: str, name: str, start: int, stop: int) -> Array:
-    """Text is Python's, and a gap in it is empty. Nullable integers and booleans are floats, with NaN."""
+    """Text comes as `str`, with "" for a gap. Nullable integers and booleans come as floats, with NaN."""
     run = slice(start, stop)
     with store.root() as root:
         frame = root[key]
@@ -220,9 +210,6 @@ def _values(node: Any, run: slice) -> Array:
 
 
 def _decoded(categories: Array, codes: Array) -> Array:
-    """The code -1 is a gap, and picks the entry that is added last."""
+    """The category of each code. The code -1 is a gap."""
     numbers = categories.dtype.kind in "biuf"
-    decoded: Array = np.append(
-        categories.astype(float if numbers else object), [np.nan] if numbers else np.array([""], object)
-    )[codes]
-    return decoded
+    return np.append(categories.astype(float if numbers else object), np.nan if numbers else "")[codes]

@@ -1,4 +1,4 @@
-"""The columns that describe samples or features: names that a result can hold, and values that are read late."""
+"""The columns that describe samples or features: names that a result can store, and values read on demand."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -53,6 +53,6 @@ class _Labels(BackendArray):
 
 
 def lazy_labels(dim: str, read: Callable[[int, int], Array], size: int, dtype: DTypeLike) -> xr.Variable:
-    """`read(start, stop)` gives a run of them, and must be picklable."""
+    """Labels that are read when they are indexed. `read(start, stop)` gives a run of them, and must be picklable."""
     array = indexing.LazilyIndexedArray(_Labels(read, size, dtype))
     return xr.Variable(dim, array, encoding={"preferred_chunks": {dim: max(1, min(size, _LONGEST_RUN))}})

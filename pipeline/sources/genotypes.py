@@ -41,7 +41,7 @@ def with_gaps(field: Field, request: Request) -> Field:
 
 
 def beside(field: Field, label_bytes: int) -> Field:
-    """The field with the memory of its labels in its cost. Millions of variants take more than any block."""
+    """Add the labels' memory to the field's cost: those of millions of variants take more than any block."""
     reader = copy(field.reader)
     reader.cost = replace(reader.cost, resident_bytes=reader.cost.resident_bytes + label_bytes)
     return replace(field, reader=reader)
@@ -53,7 +53,7 @@ def labels(samples: Array, variants: Array, **about_variants: Array) -> dict[str
 
 
 def join_variants(sources: Sequence[Source], request: Request) -> Source:
-    """Blocks stay in memory as their files hold them, which is mostly a variant at a time."""
+    """One source over (sample, variant). Its blocks are transposed views, as files hold a variant at a time."""
     first = sources[0]
     for each in sources[1:]:
         if not np.array_equal(each.coords[SAMPLE].values, first.coords[SAMPLE].values):

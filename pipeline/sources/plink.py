@@ -16,11 +16,11 @@ from pipeline.sources import finding, genotypes
 from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 _MAGIC = b"\x6c\x1b\x01"  # the last byte says that each variant's calls lie together
-_SAMPLES_A_READ = 4096  # a variant's calls are read in one piece, so fewer would mostly skip
+_SAMPLES_A_READ = 4096  # a variant's calls lie together, so a read of fewer samples would mostly seek
 
 
 class BedReader(Reader):
-    """Over (variant, sample), as the file is."""
+    """Reads blocks of (variant, sample), which is the file's own order."""
 
     def __init__(self, path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
@@ -61,10 +61,10 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
     for file in files:
         if not file.exists():
             raise InputError(f"{file} does not exist. A PLINK fileset is a .bed, a .bim and a .fam of one name.")
-    variants, samples = _table(bim, {0: str, 1: str, 3: np.int64, 4: str, 5: str}), _table(fam, {0: str, 1: str})
-    shape = len(variants[0]), len(samples[0])
+    variants = _table(bim, {0: object, 1: object, 3: np.int64, 4: object, 5: object})
+    families, names = _table(fam, {0: object, 1: object}).values()
+    shape, notes = (len(variants[0]), len(names)), []
     _check_bed(bed, *shape)
-    families, names, notes = samples[0], samples[1], []
     if not pd.Index(names).is_unique:
         names = families + "_" + names
         notes.append(f"IDs repeat between the families of {fam}, so the samples are named FID_IID.")
@@ -83,15 +83,14 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
 
 
 def _table(file: Location, columns: dict[int, type]) -> dict[int, Array]:
-    """IDs stay text, even 007 and NA."""
-    kinds = {number: object if kind is str else kind for number, kind in columns.items()}
+    """These columns, by their number. IDs stay text, even 007 and NA."""
     try:
         table = pd.read_csv(
             file.path,
             sep=r"\s+",
             header=None,
-            usecols=list(kinds),
-            dtype=kinds,
+            usecols=list(columns),
+            dtype=columns,
             na_filter=False,
             quoting=csv.QUOTE_NONE,
         )

@@ -15,10 +15,10 @@ from pipeline.sources.arrays import UNNAMED, bare_dims
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 
 _RUN_CELLS = 2_000_000  # stored cells read at once where only some of them are wanted
-_BLOCK_CELLS = 4_000_000  # about those of the largest block
-_MOST_LINES = 65_536  # of a block
-_MOST_POINTERS = 2_000_000  # looked at to see how evenly the cells are spread
-_SOLVER_COPIES = 4  # of a block, which the plan counts at the mean density
+_BLOCK_CELLS = 4_000_000  # about as many stored cells as the largest block holds
+_MOST_LINES = 65_536  # in one block
+_MOST_POINTERS = 2_000_000  # sampled to see how evenly the stored cells are spread over the lines
+_SOLVER_COPIES = 4  # of each block; the plan assumes that all blocks are equally full
 
 
 class SparseReader(Reader):
@@ -57,7 +57,10 @@ def _is_whole(positions: Positions, size: int) -> bool:
 
 
 def _excess_copies(pointers: Array, stride: int) -> float:
-    """What the fullest block takes beyond the mean one. `pointers` are those of every `stride`th line."""
+    """The memory that the fullest block needs beyond an average one, counted in average blocks.
+
+    `pointers` holds the start of every `stride`th line.
+    """
     mean = float(pointers[-1] - pointers[0]) / max(len(pointers) - 1, 1)
     if not mean:
         return 0
@@ -122,7 +125,7 @@ class _StoredReader(Reader):
         return block if self.stored.by_rows else block.T
 
     def _parts(self, lines: Array) -> Iterator[Any]:
-        """These ascending lines, from runs of a bounded size."""
+        """These lines, which ascend, cut out of runs of neighbouring lines that are small enough to hold."""
         while len(lines):
             first = int(lines[0])
             pointers = self._pointers(first, min(int(lines[-1]) + 1, first + _MOST_LINES))
