@@ -20,7 +20,7 @@ def is_config(path: object) -> bool:
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
     try:
-        # A few nested aliases stand for billions of values.
+        # Aliases are refused: a few of them, nested, can expand to billions of values.
         if any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
             raise ValueError("an alias (*name) is not allowed; write the value out")
         return YAML(typ="safe", pure=True).load(text)

@@ -20,7 +20,7 @@ _HARMLESS = r"^[+-]?[0-9]*\.?[0-9]*$"  # a number, or a strand's sign
 
 
 def schema_of(sheets: Sequence[Sheet], as_text: bool) -> pa.Schema:
-    """One for all parts. A label that only some variables have is empty in the rows of the others."""
+    """The schema that all parts share. A label that only some variables have is empty in the rows of the others."""
     types: dict[str, pa.DataType] = {}
     for sheet in sheets:
         types |= {name: _type_of(each, as_text) for name, each in sheet.labels.items() if each.ndim == 0}
@@ -33,7 +33,7 @@ def _type_of(labels: xr.Variable, as_text: bool) -> pa.DataType:
     dtype = labels.dtype
     if not isinstance(dtype, np.dtype) or dtype.kind not in ("biufM" if as_text else "biufmM"):
         return pa.string()
-    if dtype.kind == "M" and as_text:  # without the digits that are zero throughout
+    if dtype.kind == "M" and as_text:  # leave out the time of day, or the fraction of a second, if always zero
         for unit, coarse in (("M8[D]", pa.date32()), ("M8[s]", pa.timestamp("s"))):
             grid = Grid.of_cells(labels.shape, _DATES_AT_ONCE)
             runs = (labels[grid.box(number)].to_numpy() for number in range(grid.count))
@@ -76,6 +76,6 @@ def write_delimited(table: pa.Table, file: Any, delimiter: str, header: bool) ->
 
 
 def _inert(text: Any) -> Any:
-    """With an apostrophe before whatever a spreadsheet would run as a formula."""
+    """The text, with an apostrophe before each value that a spreadsheet would run as a formula."""
     runs = pc.and_not(pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _HARMLESS))
     return pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)

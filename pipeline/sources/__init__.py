@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import zarr
 
@@ -20,7 +20,8 @@ from pipeline.sources.source import Request, Source
 _FORMATS = {
     "zarr_store": (".zarr", ".zip", ".vcz"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
-    "tables": (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".csv.zst", ".parquet", ".pq"),
+    "tabular.delimited": (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".csv.zst"),
+    "tabular.parquet": (".parquet", ".pq"),
     "anndata_files": (".h5ad",),
     "plink": (".bed", ".bim", ".fam"),
     "images": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp", ".gif", ".webp"),
@@ -70,22 +71,17 @@ def _module(name: str) -> Any:
 
 
 def _from_object(data: Any, request: Request) -> Source:
-    source: Source
     if isinstance(data, zarr.Array | zarr.Group):
-        source = zarr_store.from_object(data, request)
-    elif _is_a(data, "pandas", "DataFrame") or _is_a(data, "pyarrow", "Table"):
-        source = _module("tables").from_frame(data, request)
-    elif _is_a(data, "anndata", "AnnData"):
-        source = _module("anndata_files").from_anndata(data, request)
-    elif hasattr(data, "tocsr"):
-        source = sparse_matrices.from_matrix(data)
-    else:
-        source = arrays.from_object(data)
-    return source
+        return zarr_store.from_object(data, request)
+    if _is_a(data, "pandas", "DataFrame") or _is_a(data, "pyarrow", "Table"):
+        return cast(Source, _module("tabular.frames").from_frame(data, request))
+    if _is_a(data, "anndata", "AnnData"):
+        return cast(Source, _module("anndata_files").from_anndata(data, request))
+    return sparse_matrices.from_matrix(data) if hasattr(data, "tocsr") else arrays.from_object(data)
 
 
 def _is_a(data: Any, library: str, kind: str) -> bool:
-    """Without importing the library: whoever made such an object already has."""
+    """Never imports the library: if the data is one of its objects, it has been imported already."""
     return library in sys.modules and isinstance(data, getattr(sys.modules[library], kind))
 
 
@@ -96,9 +92,10 @@ def _contents(given: Location) -> tuple[str, list[Location], list[Location]]:
     for location in found:
         formats.setdefault(_format_of(location), []).append(location)
     others = formats.pop("", [])
-    # Checksums and lists of labels often lie beside the data.
-    if len(formats) == 2 and len(formats.get("tables", found)) < len(found) / 2:
-        others += formats.pop("tables")
+    # A few tables among many files of another format are checksums or labels, not the data.
+    tables = [module for module in formats if module.startswith("tabular")]
+    if len(formats) == len(tables) + 1 and sum(len(formats[each]) for each in tables) < len(found) / 2:
+        others += [location for each in tables for location in formats.pop(each)]
     if not formats:
         raise _unknown_format(others)
     return *_one_format(formats), others

@@ -51,11 +51,12 @@ def check_local(location: Location, kind: str) -> None:
 
 
 def _is_folder(location: Location) -> bool:
-    # A web server would send the whole file in answer.
+    # Asked whether a path is a folder, a web server would send the whole file.
     return not location.is_web and bool(location.fs.isdir(location.path))
 
 
 def _matches(pattern: Location) -> Iterator[Location]:
+    """A matching folder stands for its contents. Hidden names match only where the pattern spells them out."""
     start, typed = pattern.url.removesuffix(pattern.path), pattern.path.split("/")
     fixed = next((number for number, part in enumerate(typed) if glob.has_magic(part)), len(typed))
     asked = [part for part in typed if part.startswith((".", "_"))]

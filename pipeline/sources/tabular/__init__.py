@@ -1,1 +1,5 @@
-"""Tables, through PyArrow: which columns are features, and how each kind of file gives its rows."""
+"""Tables: CSV and TSV, Parquet, and data frames in memory. Every module here needs PyArrow."""
+
+from pipeline.errors import require
+
+require("pyarrow", "tables")

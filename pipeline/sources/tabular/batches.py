@@ -1,5 +1,6 @@
 """Arrow's columns as blocks of numbers and runs of labels."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -11,41 +12,37 @@ from pipeline.core.boxes import Array
 from pipeline.errors import InputError
 from pipeline.sources.tabular.columns import Column
 
-Place = Callable[[int], str]  # a batch's row -> where the user finds it
+_TEXT, _LISTS = (pa.string(), pa.large_string()), (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+Place = Callable[[int], str]  # says where the user finds a batch's row
 
 
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
 def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collection[str] = ()) -> dict[str, Column]:
     """`head` gives a column's first rows, which tell how long its lists are. An index is never a feature."""
+    index = {
+        *index,
+        *(each for each in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(each, str)),
+    }
     columns = {}
     for field in schema:
         name, kind = field.name, field.type
         kind = kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
-        if is_list(kind) and is_number(kind.value_type):
+        if isinstance(kind, _LISTS) and is_number(kind.value_type):
             width = kind.list_size if isinstance(kind, pa.FixedSizeListType) else _usual_length(head(name))
             single = kind.value_type.bit_width <= (32 if pa.types.is_floating(kind.value_type) else 16)
             columns[name] = Column(width=width or None, single=single, nested=not width)
         else:
             single = pa.types.is_float32(kind) or pa.types.is_float16(kind)
-            opaque = pa.types.is_nested(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-            opaque = opaque or isinstance(kind, pa.BaseExtensionType) or pa.types.is_fixed_size_binary(kind)
-            # Until pandas registers its types, a period reads as a plain integer.
+            opaque = pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType) or "binary" in str(kind)
+            # A period of pandas reads as a plain integer unless pandas has registered its types with Arrow.
             opaque = opaque or (field.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.")
             numeric = is_number(kind) and name not in index and not opaque
-            as_text = _is_text(kind) and name not in index and _holds_decimals(head(name))
+            as_text = kind in _TEXT and name not in index and _holds_decimals(head(name))
             columns[name] = Column(numeric, single=single, nested=opaque, numbers_as_text=as_text)
     return columns
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 def _holds_decimals(text: pa.Array) -> bool:
@@ -55,7 +52,7 @@ def _holds_decimals(text: pa.Array) -> bool:
 
 
 def _usual_length(lists: pa.Array) -> int:
-    """That of most rows, so that a few odd ones are an error later and do not hide the column."""
+    """The length that most lists have, or 0. A few odd rows then raise an error later, instead of hiding the column."""
     lengths = pc.list_value_length(lists).drop_null().to_numpy()
     usual = int(np.bincount(lengths, minlength=1).argmax())
     return usual if 2 * (lengths == usual).sum() >= len(lengths) else 0
@@ -65,7 +62,7 @@ def fill(batch: pa.RecordBatch, features: Mapping[str, int | None], out: Array, 
     """Write the batch's features into `out`, with NaN for nulls."""
     batch = batch if batch.schema.names == list(features) else batch.select(list(features))
     if not any(features.values()) and set(batch.schema.types) <= {pa.float32(), pa.float64(), pa.int64(), pa.int32()}:
-        # One call for all columns. Arrow's own transposition is slower than NumPy's.
+        # One call converts all columns. NumPy then transposes them faster than Arrow would.
         out[...] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy()
         return
     start = 0
@@ -83,7 +80,7 @@ def _fill_lists(column: pa.Array, name: str, out: Array, place: Place) -> None:
     out[np.setdiff1d(np.arange(len(out)), rows, assume_unique=True)] = np.nan
     if not len(rows):
         return
-    if not is_list(column.type):
+    if not isinstance(column.type, _LISTS):
         raise InputError(f"{place(int(rows[0]))}: the column {name!r} holds no list of {width:,} numbers.")
     lengths = pc.list_value_length(column).drop_null().to_numpy()
     if len(odd := np.flatnonzero(lengths != width)):
@@ -96,25 +93,17 @@ def _fill_lists(column: pa.Array, name: str, out: Array, place: Place) -> None:
 
 
 def _numbers(column: pa.Array, name: str, place: Place) -> Array:
-    if _is_text(column.type):
+    if column.type in _TEXT:
         column = pc.utf8_trim_whitespace(column)
     try:
         floats = column if pa.types.is_floating(column.type) else column.cast(pa.float64(), safe=False)
     except pa.ArrowNotImplementedError:
         raise InputError(f"{place(0)}: the column {name!r} holds {column.type}, and PCA needs numbers.") from None
     except pa.ArrowInvalid:
-        row = _first_uncastable(column)
+        row = bisect_left(range(len(column)), True, key=lambda last: not casts(column[: last + 1], pa.float64()))
         raise not_a_number(place(row), name, column[row].as_py()) from None
     values: Array = floats.to_numpy(zero_copy_only=False)
     return values
-
-
-def _first_uncastable(column: pa.Array) -> int:
-    low, high = 0, len(column)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if casts(column[low:middle], pa.float64()) else (low, middle)
-    return low
 
 
 def casts(column: pa.Array, kind: pa.DataType) -> bool:
@@ -133,7 +122,7 @@ def not_a_number(place: str, column: str, value: str) -> InputError:
 
 
 def label_dtype(kind: pa.DataType, has_nulls: bool) -> np.dtype[Any]:
-    """Whatever NumPy cannot hold exactly is text."""
+    """The NumPy type of a column of labels. What NumPy cannot hold exactly becomes text."""
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         return np.dtype("M8[ns]" if getattr(kind, "unit", None) == "ns" else "M8[us]")
     if pa.types.is_duration(kind):
@@ -144,9 +133,12 @@ def label_dtype(kind: pa.DataType, has_nulls: bool) -> np.dtype[Any]:
     return np.dtype(np.float64 if pa.types.is_integer(kind) and kind.bit_width < 64 else object)
 
 
+def arrow_type(dtype: np.dtype[Any]) -> pa.DataType:
+    return pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
+
+
 def as_labels(column: pa.Array, dtype: np.dtype[Any]) -> Array:
     """A null is NaN, NaT or empty text. A time with a zone is in UTC."""
-    kind = pa.string() if dtype.kind == "O" else pa.from_numpy_dtype(dtype)
-    column = column.cast(kind)
+    column = column.cast(arrow_type(dtype))
     values: Array = (column.fill_null("") if dtype.kind == "O" else column).to_numpy(zero_copy_only=False)
     return values

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from pipeline.sources.source import Request
 SAMPLE, FEATURE = "sample", "feature"
 # What R, pandas and Dask call the column that holds their row names.
 _ROW_NAMES = re.compile(r"|Unnamed: 0(\.\d+)?|\.\.\.1|__index_level_0__|__null_dask_index__")
-_MOST_SPARE_NUMBERS = 100  # each label is an array of the result
+_MOST_SPARE_NUMBERS = 100  # more numeric labels than this are left out, since each becomes an array of the result
 
 
 class Column(NamedTuple):
@@ -32,6 +32,9 @@ class Roles:
     labels: Mapping[str, str]  # column -> coordinate
     dtype: np.dtype[Any]
     notes: tuple[str, ...]
+
+    def noting(self, *notes: str) -> "Roles":
+        return replace(self, notes=(*self.notes, *notes))
 
     @property
     def width(self) -> int:
@@ -92,7 +95,7 @@ def assign_roles(columns: Mapping[str, Column], request: Request, name: str) -> 
 
 
 def _numeric(columns: Mapping[str, Column], name: str) -> list[str]:
-    # One stray word makes pandas read a whole column as text. But codes such as 250.01 are text on purpose.
+    # One stray word makes pandas read a whole column as text. Codes such as 250.01 are text on purpose, so only warn.
     if doubtful := [key for key, each in columns.items() if each.numbers_as_text and not each.numeric]:
         message = (
             f"{listing(map(repr, doubtful), 5)} in {name}: numbers stored as text are labels, not features. "

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -11,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pipeline.core.boxes import Array
 from pipeline.core.location import Location
-from pipeline.errors import InputError
+from pipeline.errors import InputError, listing
 from pipeline.sources.source import Request, Source
 from pipeline.sources.tabular.batches import Place, casts, fill, not_a_number
 from pipeline.sources.tabular.columns import Roles, assign_roles, check_alike
@@ -21,19 +19,18 @@ from pipeline.sources.tabular.dialect import GAPS, Dialect, not_utf8, opened, ra
 from pipeline.sources.tabular.staging import Batch, Staging
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1_000_000, 4_000_000  # bytes of text, unless a line is longer
-_BLOCKS_HELD = 70  # Arrow reads 32 ahead, and one block of single digits grows twelvefold, in several copies
-_COLUMN_BYTES = 5_000  # Arrow's converter and builder
+_BLOCKS_HELD = 70  # Arrow reads 32 blocks ahead, and single digits grow twelvefold on their way to float64
+_COLUMN_BYTES = 5_000  # what Arrow holds for each column while it parses
 _FILES_SAMPLED = 8  # for the estimate of the rows
 _LABEL_TYPES: tuple[np.dtype[Any], ...] = (np.dtype(np.int64), np.dtype(np.float64), np.dtype("M8[us]"))
 _CONVERSION = re.compile(r"column #(\d+): Row #(\d+): .*invalid value '(.*)'", re.DOTALL)
 _RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
 
 
-def open_files(locations: Sequence[Location], request: Request, name: str) -> Source:
+def open_source(locations: Sequence[Location], request: Request) -> Source:
     dialects = [read_dialect(location) for location in locations[:_FILES_SAMPLED]]
-    first = dialects[0]
-    roles = assign_roles(first.columns, request, name)
-    roles = replace(roles, notes=(*first.notes, *roles.notes))
+    first, name = dialects[0], listing(locations, 1)
+    roles = assign_roles(first.columns, request, name).noting(*first.notes)
     for other in dialects[1:]:
         check_alike(roles, other.columns, request, (str(first.location), str(other.location)))
     rows = sum(each.rows for each in dialects)
@@ -41,9 +38,9 @@ def open_files(locations: Sequence[Location], request: Request, name: str) -> So
         sizes = [location.fs.size(location.path) for location in locations]
         rows = rows * sum(sizes) // sum(sizes[: len(dialects)])
     work = _BLOCKS_HELD * max(map(_block_bytes, dialects)) + _COLUMN_BYTES * len(first.names)
-    read = partial(_all_batches, locations, dialects, roles, request)
+    read = partial(_all_batches, locations, roles, request)
     dtypes = dict.fromkeys(roles.labels, np.dtype(object))
-    return Staging(name, tuple(locations), roles, rows, read, dtypes, work, request.memory_bytes).source()
+    return Staging(name, locations, roles, rows, read, dtypes, work, request.memory_bytes).source()
 
 
 def _block_bytes(dialect: Dialect) -> int:
@@ -52,21 +49,16 @@ def _block_bytes(dialect: Dialect) -> int:
 
 
 def _all_batches(
-    locations: Sequence[Location],
-    known: Sequence[Dialect],
-    roles: Roles,
-    request: Request,
-    dtypes: dict[str, np.dtype[Any]],
+    locations: Sequence[Location], roles: Roles, request: Request, dtypes: dict[str, np.dtype[Any]]
 ) -> Iterator[Batch]:
-    # A label is kept as text, and is read as the narrowest type that every one of its cells allows.
+    # A label is stored as text, and is later read as the narrowest type that every one of its cells allows.
     possible = dict.fromkeys(roles.labels, _LABEL_TYPES)
-    for number, location in enumerate(locations):
-        dialect = known[number] if number < len(known) else read_dialect(location)
+    for location in locations:
+        dialect = read_dialect(location)
         check_alike(roles, dialect.columns, request, (str(locations[0]), str(location)))
-        for batch in _batches(dialect, roles):
-            for name, types in possible.items():
-                possible[name] = tuple(dtype for dtype in types if _holds(dtype, batch.labels[name]))
-            yield batch
+        for values, labels in _batches(dialect, roles):
+            possible = {name: tuple(t for t in types if _holds(t, labels[name])) for name, types in possible.items()}
+            yield values, labels
     dtypes |= {name: types[0] for name, types in possible.items() if types}
 
 
@@ -79,11 +71,9 @@ def _holds(dtype: np.dtype[Any], text: Any) -> bool:
 
 
 def _batches(dialect: Dialect, roles: Roles) -> Iterator[Batch]:
-    start = dialect.skipped_lines + 1
     spare = [name for name in dialect.names if name not in dialect.columns]
     swallowed = _swallowed_row(dialect, roles)
-    for batch, rows in _parsed(dialect, roles, spare):
-        place = partial(_place, dialect.location, rows + start)
+    for batch, place in _parsed(dialect, roles, spare):
         for name in spare:
             if (row := pc.index(pc.not_equal(batch[name], ""), True).as_py()) >= 0:
                 raise InputError(f"{place(row)} has a value in a column without a heading. Give that column one.")
@@ -93,24 +83,26 @@ def _batches(dialect: Dialect, roles: Roles) -> Iterator[Batch]:
                 batch = batch.set_column(batch.schema.get_field_index(name), name, _lists(batch[name]))
         values = np.empty((len(batch), roles.width), roles.dtype)
         fill(batch, roles.features, values, place)
-        table = pa.table(labels)
-        if (blank := _blank_rows(values, table)).any():
-            values, table = values[~blank], table.filter(~blank) if labels else table
-        yield Batch(values, table)
+        if np.isnan(values[:, 0]).any():  # a row without any number or label is no sample
+            kept = reduce(np.logical_or, (each.is_valid() for each in labels.values()), ~np.isnan(values).all(axis=1))
+            values, labels = values[kept], {name: each.filter(kept) for name, each in labels.items()}
+        yield values, labels
 
 
-def _place(location: Location, rows: Array, row: int) -> str:
-    return f"{location}, row {rows[row]:,}"
+def _place(location: Location, passed_over: Sequence[int], first: int, row: int) -> str:
+    number = first + row
+    for skipped in passed_over:
+        number += skipped <= number
+    return f"{location}, row {number:,}"
 
 
-def _parsed(dialect: Dialect, roles: Roles, spare: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Array]]:
-    """Batches, with their rows' numbers below the header."""
+def _parsed(dialect: Dialect, roles: Roles, spare: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Place]]:
     passed_over: list[int] = []
 
     def odd_row(row: Any) -> str:
         if row.text.strip(f' \t\x1a"{dialect.delimiter}') and not row.text.startswith("#"):
             return "error"
-        passed_over.append(row.number - dialect.skipped_lines - 1)
+        passed_over.append(row.number)
         return "skip"
 
     types = {name: pa.string() if width else pa.float64() for name, width in roles.features.items()}
@@ -129,20 +121,14 @@ def _parsed(dialect: Dialect, roles: Roles, spare: Sequence[str]) -> Iterator[tu
         include_columns=list(types),
         include_missing_columns=True,
     )
-    count = 0
+    first = dialect.skipped_lines + 1
     with opened(dialect.location) as (_, stream):
         try:
             for batch in pyarrow.csv.open_csv(stream, reading, parsing, converting):
-                rows = np.arange(count, count + len(batch))
-                before = np.array(passed_over, int) - np.arange(len(passed_over))
-                yield batch, rows + before.searchsorted(rows, "right")
-                count += len(batch)
+                yield batch, partial(_place, dialect.location, passed_over, first)
+                first += len(batch)
         except pa.ArrowInvalid as error:
             raise _explained(str(error), dialect) from None
-        except OSError as error:
-            if error.errno or type(error) is not OSError:
-                raise
-            raise InputError(f"Cannot read {dialect.location}: {error}. Restore the file.") from None
 
 
 def _explained(message: str, dialect: Dialect) -> InputError:
@@ -160,7 +146,7 @@ def _explained(message: str, dialect: Dialect) -> InputError:
 
 
 def _swallowed_row(dialect: Dialect, roles: Roles) -> str:
-    """A pattern for a row of the table inside a cell, where a quote that was never closed has put it."""
+    """A pattern that finds a whole row inside one cell. That happens when a quote is never closed."""
     delimiter = re.escape(dialect.delimiter)
     cells = [
         r"[-+]?\.?\d[-+.,\deE]*" if name in roles.features else rf"[^{delimiter}\n]*" for name in dialect.names[:8]
@@ -179,11 +165,3 @@ def _lists(text: pa.Array) -> pa.Array:
     """Cells such as `[0.1, 0.2]`, as lists of their numbers' text."""
     text = pc.if_else(pc.is_in(text, pa.array(GAPS)), None, text)
     return pc.ascii_split_whitespace(pc.ascii_trim(pc.replace_substring(text, ",", " "), "[] \r\n"))
-
-
-def _blank_rows(values: Array, labels: pa.Table) -> Array:
-    blank: Array = np.isnan(values[:, 0])
-    if blank.any():
-        empty = (column.is_null().to_numpy() for column in labels.columns)
-        blank = reduce(np.logical_and, empty, np.asarray(np.isnan(values).all(axis=1)))
-    return blank

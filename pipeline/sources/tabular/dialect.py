@@ -1,10 +1,9 @@
 """How a text file holds its table, judged from its first rows: the delimiter, the header, and the numeric columns.
 
-The sniffers of DuckDB and of Python's csv module split `1,5;2,5` at the commas, and take a column with one stray
-word for text. Here the question is narrower, and has a safe answer: which reading finds the numbers?
+The csv module splits the rows, but its Sniffer cannot do this job: it cuts `1,5;2,5` at the commas, is misled by a
+title, and takes a header of years for data. Here the question is narrower: which reading finds the numbers?
 """
 
-import codecs
 import csv
 import io
 import re
@@ -21,6 +20,7 @@ from pipeline.core.boxes import Array
 from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.sources.tabular.columns import Column, distinct
+from pipeline.sources.tabular.rows import damaged, open_file
 
 GAPS = ("", "NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N")
 _GAPS = frozenset(GAPS)
@@ -28,7 +28,7 @@ _DELIMITERS = ("\t", ";", ",", "|", " ")
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _HEAD_BYTES, _LONGEST_HEAD, _FEWEST_LINES = 262_144, 16_000_000, 12
 _DIGITS = r"(\d{1,3}([,.' \u00a0\u202f’]\d{3})+([.,]\d+)?|\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
-# Dressed up too, as in $1,200 or (5%): such a column is meant as numbers, so it must be read or refused.
+# This also matches $1,200 and (5%). Such a column is meant as numbers: it must raise an error, not become a label.
 _NUMBER = re.compile(rf"[-+−–(<>'$€£¥ ]*({_DIGITS}|(?i:inf|infinity))[-)%$€£¥ \u00a0]*")
 _LIST = re.compile(r"\[[-+.,\deE\s]*\d[-+.,\deE\s]*\]")
 _CODE = re.compile(r"0\d+")  # a postcode or an ID
@@ -52,9 +52,14 @@ class Dialect:
 
 @contextmanager
 def opened(location: Location) -> Iterator[tuple[Any, Any]]:
-    """The file as stored, and its text."""
-    with pa.OSFile(location.path) if location.is_local else location.fs.open(location.path) as file:
-        yield file, pa.input_stream(file, _COMPRESSIONS.get(location.suffix))
+    """The file as stored, and a stream of its uncompressed bytes."""
+    with open_file(location, cache_type="readahead") as file:
+        try:
+            yield file, pa.input_stream(file, _COMPRESSIONS.get(location.suffix))
+        except OSError as error:
+            raise damaged(location, error) from None
+        except UnicodeError:
+            raise not_utf8(location) from None
 
 
 def not_utf8(location: Location) -> InputError:
@@ -64,21 +69,14 @@ def not_utf8(location: Location) -> InputError:
 def _head(location: Location) -> tuple[str, float]:
     """Whole lines from the start of the file, and the share of the file that they are."""
     with opened(location) as (file, stream):
-        data, ended = b"", False
-        while not ended and len(data) < _LONGEST_HEAD and max(map(data.count, b"\n\r")) < _FEWEST_LINES:
-            try:
-                more = stream.read(_HEAD_BYTES)
-            except OSError as error:
-                raise InputError(f"Cannot read {location}: {error}. Restore the file.") from None
-            data, ended = data + more, len(more) < _HEAD_BYTES
-        share = 1.0 if ended else file.tell() / location.fs.size(location.path)
-    data = data if ended else data[: max(map(data.rfind, b"\n\r")) + 1]
-    if b"\0" in data:
+        reader = io.TextIOWrapper(stream, "utf-8-sig", newline="")
+        lines = reader.readlines(_HEAD_BYTES)
+        while len(lines) < _FEWEST_LINES and sum(map(len, lines)) < _LONGEST_HEAD and (line := reader.readline()):
+            lines.append(line)
+        share = file.tell() / location.fs.size(location.path) if reader.read(1) else 1.0
+    if "\0" in (text := "".join(lines)):
         raise not_utf8(location)
-    try:
-        return codecs.decode(data, "utf-8-sig"), share
-    except UnicodeDecodeError:
-        raise not_utf8(location) from None
+    return text, share
 
 
 def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
@@ -92,7 +90,7 @@ def _is_numeric(cell: str) -> bool:
 
 
 def _delimiter(text: str) -> str:
-    """The one that puts the most characters into cells of numbers."""
+    """The delimiter under which the most characters lie in cells that are numbers."""
 
     def merit(delimiter: str) -> tuple[int, int]:
         try:
@@ -107,14 +105,14 @@ def _delimiter(text: str) -> str:
 
 
 def _column(cells: Sequence[str]) -> Column:
-    """By the majority, so that a stray word is an error later and does not turn the column into a label."""
+    """What most of the cells are. A stray word then raises an error later, instead of making the column a label."""
     filled = [cell for cell in cells if cell not in _GAPS]
     if lengths := [len(cell[1:-1].replace(",", " ").split()) for cell in filled if _LIST.fullmatch(cell)]:
         width, count = Counter(lengths).most_common(1)[0]
         if 2 * count >= len(filled):
             return Column(width=width)
     numbers = [cell for cell in filled if _NUMBER.fullmatch(cell)]
-    if numbers:  # however many they are, dots and dashes stand for numbers
+    if numbers:  # beside numbers, dots and dashes mean gaps and are not text
         filled = [cell for cell in filled if cell not in _PLACEHOLDERS]
     codes = all(map(str.isdigit, numbers)) and any(map(_CODE.fullmatch, numbers))
     return Column(numeric=2 * len(numbers) >= len(filled) and not codes)
@@ -134,7 +132,7 @@ def _is_data(row: Sequence[str], following: Sequence[Sequence[str]]) -> bool:
 
 
 def _steps(cells: Sequence[str]) -> Array:
-    """Empty, unless the cells are numbers that only rise or only fall."""
+    """The differences between neighbours, if the cells are numbers that only rise or only fall. Otherwise empty."""
     try:
         steps = np.diff([float(cell.replace(",", ".")) for cell in cells])
     except ValueError:
@@ -143,7 +141,7 @@ def _steps(cells: Sequence[str]) -> Array:
 
 
 def _is_uneven_axis(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
-    """Sorted years above other numbers, or more sorted numbers than chance allows above unsorted ones."""
+    """Whether these are sorted years above other numbers, or nine or more sorted numbers above unsorted rows."""
     steps = len(_steps(cells))
     if steps and all(map(_YEAR.fullmatch, cells)):
         return 4 * sum(bool(_YEAR.fullmatch(cell)) for row in below for cell in row) < sum(map(len, below))
@@ -151,6 +149,7 @@ def _is_uneven_axis(cells: Sequence[str], below: Sequence[Sequence[str]]) -> boo
 
 
 def _is_axis(cells: Sequence[str]) -> bool:
+    """Whether the cells are evenly spaced numbers; roughly so is enough for nine or more."""
     if len(steps := _steps(cells)) < 2:
         return cells == ["0", "1"]
     return bool(np.allclose(steps, steps[0], rtol=0.5 if len(steps) >= 8 else 1e-6, atol=0))

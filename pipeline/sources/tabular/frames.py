@@ -1,6 +1,7 @@
 """Tables that the caller already holds: pandas DataFrames and PyArrow Tables."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -10,7 +11,7 @@ from pipeline.core.boxes import Axis
 from pipeline.sources.source import ReadCost, Request, Source
 from pipeline.sources.tabular.batches import describe, label_dtype
 from pipeline.sources.tabular.columns import assign_roles, distinct
-from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, Rows, batch_rows, labels_of, table_source
+from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, Rows, batch_rows, table_source
 
 _NAME = "the table"
 _HEAD = 1000  # rows
@@ -27,30 +28,26 @@ class _HeldRows(Rows):
         return f"Row {row:,} of the table, counting from 0"
 
 
-def open_frame(data: Any, request: Request) -> Source:
+def from_frame(data: Any, request: Request) -> Source:
     if isinstance(data, pd.DataFrame):
         table, index, mixed = _from_pandas(data)
     else:
-        table, mixed = pa.table(data), []
-        table, index = table.rename_columns(distinct(table.column_names)), pandas_index(table.schema)
+        table, index, mixed = pa.table(data), [], []
+        table = table.rename_columns(distinct(table.column_names))
     columns = describe(table.schema, lambda name: table[name][:_HEAD].combine_chunks(), index)
     columns |= {name: columns[name]._replace(numeric=True) for name in mixed}
     roles = assign_roles(columns, request, _NAME)
     rows = _HeldRows(table.select(list(roles.features)), batch_rows(roles))
     reader = RowReader(rows, roles, ReadCost(4 * BATCH_BYTES, 0, ARROW_BYTES, 6e-10))
-    labels: dict[str, Any] = {}
+    labels = {}
     for name in roles.labels:  # each apart, so that a task is sent only the column that it reads
         dtype = label_dtype(table[name].type, table[name].null_count > 0)
-        labels |= labels_of(_HeldRows(table.select([name]), len(table)), {name: dtype})
-    return table_source(_NAME, roles, rows.groups, reader, labels, ())
-
-
-def pandas_index(schema: pa.Schema) -> list[str]:
-    return [each for each in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(each, str)]
+        labels[name] = partial(_HeldRows(table.select([name]), len(table)).labels, name, dtype), dtype
+    return table_source(_NAME, roles, rows.groups, reader, labels)
 
 
 def _from_pandas(frame: pd.DataFrame) -> tuple[pa.Table, list[str], list[str]]:
-    """Also the columns of the index, and those that are mostly numbers but hold other things too."""
+    """The frame in Arrow, the names of its index, and the columns that mix mostly numbers with other things."""
     plain = frame.index.name is None and frame.index.equals(pd.RangeIndex(len(frame)))
     levels = [] if plain else [frame.index.get_level_values(i) for i in range(frame.index.nlevels)]
     names = distinct([*map(str, frame.columns), *("" if each.name is None else str(each.name) for each in levels)])

@@ -1,8 +1,8 @@
 """Parquet, read in place by row groups. Groups too large for the memory are first copied into scratch."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.core.location import Location
-from pipeline.errors import InputError
+from pipeline.errors import InputError, listing
 from pipeline.sources.source import ReadCost, Request, Source
 from pipeline.sources.tabular.batches import describe, fill, label_dtype
-from pipeline.sources.tabular.columns import Column, Roles, assign_roles, check_alike
-from pipeline.sources.tabular.frames import pandas_index
-from pipeline.sources.tabular.row_groups import BUFFER_BYTES, Footer, ParquetRows, footer_of, opened, range_index
-from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, batch_rows, labels_of, table_source
+from pipeline.sources.tabular.columns import Roles, assign_roles, check_alike
+from pipeline.sources.tabular.row_groups import BUFFER_BYTES, ParquetRows, opened, range_index
+from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, REMOTE_BYTES, RowReader, batch_rows, table_source
 from pipeline.sources.tabular.staging import BASE_BYTES, Batch, Staging
 
 _HEAD = 256  # rows that tell the length of lists
@@ -25,124 +24,98 @@ _ALWAYS_IN_PLACE = 32_000_000  # bytes of a decoded group
 _GROUPS_IN_MEMORY = 4  # room for two threads, and for the solver
 # A footer does not give the size of pages. These are the writers' own limits.
 _PAGE_BYTES, _DUCKDB_PAGE_BYTES = 1_200_000, 105_000_000
-_FOOTER_GROWTH = 10  # once parsed
+_FOOTER_GROWTH = 10  # a parsed footer is this many times its stored size
+_ROW_NUMBER_BYTES = 40  # to pick rows; this counts in a narrow table
 
 
-@dataclass
-class _Survey:
-    """What the footers say, gathered one file at a time."""
-
-    types: dict[str, set[pa.DataType]]  # of the labels that every file has
-    nullable: set[str] = field(default_factory=set)
-    decoding_bytes: int = 0  # of one thread: the footer, and each column's page and dictionary
-
-    def add(self, footer: Footer, schema: pa.Schema, roles: Roles) -> None:
-        metadata, present = footer.metadata, set(schema.names)
-        self.types = {name: kinds | {schema.field(name).type} for name, kinds in self.types.items() if name in present}
-        paths = [metadata.schema.column(i).path for i in range(metadata.num_columns)]
-        lists = tuple(f"{name}." for name, width in roles.features.items() if width)
-        features = [i for i, path in enumerate(paths) if path in roles.features or path.startswith(lists)]
-        labels = {i: path for i, path in enumerate(paths) if path in self.types}
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        for group in groups:
-            for i, name in labels.items():
-                statistics = group.column(i).statistics
-                if statistics is None or not statistics.has_null_count or statistics.null_count:
-                    self.nullable.add(name)
-        if groups:
-            largest = max(groups, key=lambda group: group.total_byte_size)
-            page = _DUCKDB_PAGE_BYTES if "duckdb" in (metadata.created_by or "").lower() else _PAGE_BYTES
-            chunks = [largest.column(i) for i in features]
-            pages = sum(_column_bytes(chunk, page, footer.location.is_local) for chunk in chunks)
-            self.decoding_bytes = max(self.decoding_bytes, pages + _FOOTER_GROWTH * metadata.serialized_size)
-
-    def dtypes(self) -> dict[str, np.dtype[Any]]:
-        dtypes = {}
-        for name, kinds in self.types.items():
-            found = {label_dtype(kind, name in self.nullable) for kind in kinds if kind != pa.null()}
-            alike = {each.kind for each in found} <= set("iuf") or len({each.kind for each in found}) == 1
-            dtypes[name] = np.result_type(*found) if found and alike else np.dtype(object)
-        return dtypes
-
-
-def _column_bytes(chunk: Any, page: int, local: bool) -> int:
-    """A page as stored and as decoded, and the dictionary. From an object store the chunk comes whole."""
-    size = chunk.total_uncompressed_size
-    dictionary = min(size, page) * chunk.has_dictionary_page
-    return int(2 * min(size, page) + dictionary + (BUFFER_BYTES if local else chunk.total_compressed_size))
-
-
-def open_files(locations: Sequence[Location], request: Request, name: str) -> Source:
-    footer = footer_of(locations[0])
-    # Spark and Dask write empty parts, which do not show the length of lists.
-    for location in locations[1:]:
-        footer = footer if footer.metadata.num_rows else footer_of(location)
-    if not footer.metadata.num_rows:
-        raise InputError(f"There are no samples in {name}.")
-    first, roles = footer, assign_roles(_columns(footer, read_lists=True), request, name)
-    rows, survey = ParquetRows(), _Survey({column: set() for column in roles.labels})
+def open_source(locations: Sequence[Location], request: Request) -> Source:
+    name = listing(locations, 1)
+    rows, roles, decoding, nullable = ParquetRows(), None, 0, set[str]()
+    kinds = defaultdict(list)  # of each label, in each file that has it
     for location in locations:
-        footer = first if location == first.location else footer_of(location)
-        if footer.metadata.num_rows:
-            columns = _columns(footer, read_lists=False)
-            check_alike(roles, columns, request, (str(first.location), str(location)))
-            if not all(columns[key].single for key in roles.features):
-                roles = replace(roles, dtype=np.dtype(np.float64))
-            survey.add(footer, _schema(footer), roles)
-            rows.add(footer)
-    rows.close()
-    if partial_labels := [column for column in roles.labels if column not in survey.types]:
-        roles = replace(
-            roles, notes=(*roles.notes, f"Left out, since some files lack them: {', '.join(partial_labels)}")
-        )
+        with opened(location) as file:
+            footer = file.metadata
+            if not footer.num_rows:  # Spark and Dask write empty parts, which do not show the length of lists
+                continue
+            schema = _schema(footer, location)
+            columns = describe(schema, partial(_head, None if roles else file, schema), range_index(footer))
+        rows.add(location, footer)
+        roles = roles or assign_roles(columns, request, name)
+        check_alike(roles, columns, request, (str(rows.files[0]), str(location)))
+        if not all(columns[key].single for key in roles.features):
+            roles = replace(roles, dtype=np.dtype(np.float64))
+        decoding = max(decoding, _decoding_bytes(footer, roles, location.is_local))
+        nullable.update(_with_nulls(footer, roles.labels))
+        for column in roles.labels.keys() & columns.keys():
+            kinds[column].append(schema.field(column).type)
+    if roles is None:
+        raise InputError(f"There are no samples in {name}.")
+    if lacking := [key for key in roles.labels if len(kinds[key]) < len(rows.files)]:
+        roles = roles.noting(f"Left out, since some files lack them: {', '.join(lacking)}")
+    dtypes = {key: _common_dtype(kinds[key], key in nullable) for key in roles.labels if key not in lacking}
 
-    dtypes, work = survey.dtypes(), survey.decoding_bytes + 6 * max(BATCH_BYTES, 128 * roles.width)
-    group_bytes = rows.groups.step * roles.width * roles.dtype.itemsize
+    work, row_bytes = decoding + 6 * max(BATCH_BYTES, 128 * roles.width), roles.width * roles.dtype.itemsize
     room = (request.memory_bytes or _USUAL_LIMIT) - BASE_BYTES - work
-    if group_bytes > max(_ALWAYS_IN_PLACE, room // _GROUPS_IN_MEMORY):
-        note = (
+    if rows.groups.step * row_bytes > max(_ALWAYS_IN_PLACE, room // _GROUPS_IN_MEMORY):
+        roles = roles.noting(
             f"Row groups of {rows.groups.step:,} rows are too large for the memory, so the table is copied to scratch"
         )
-        roles = replace(roles, notes=(*roles.notes, note))
         read = partial(_all_batches, rows, roles)
-        return Staging(
-            name, tuple(locations), roles, rows.groups.size, read, dtypes, work, request.memory_bytes
-        ).source()
+        return Staging(name, locations, roles, rows.groups.size, read, dtypes, work, request.memory_bytes).source()
     remote = not all(location.is_local for location in locations)
-    # Row numbers take 40 bytes a row, which counts in a narrow table.
-    cost = ReadCost(work, 40 / (roles.width * roles.dtype.itemsize), ARROW_BYTES + 70_000_000 * remote, 3e-9, remote)
-    return table_source(name, roles, rows.groups, RowReader(rows, roles, cost), labels_of(rows, dtypes), locations)
+    cost = ReadCost(work, _ROW_NUMBER_BYTES / row_bytes, ARROW_BYTES + REMOTE_BYTES * remote, 3e-9, remote)
+    labels = {column: (partial(rows.labels, column, dtype), dtype) for column, dtype in dtypes.items()}
+    return table_source(name, roles, rows.groups, RowReader(rows, roles, cost), labels, locations)
 
 
-def _schema(footer: Footer) -> pa.Schema:
-    schema = footer.metadata.schema.to_arrow_schema()
-    for name in range_index(footer.metadata):
-        schema = schema.append(pa.field(name, pa.int64()))
-    return schema
-
-
-def _columns(footer: Footer, read_lists: bool) -> dict[str, Column]:
-    schema = _schema(footer)
+def _schema(footer: Any, location: Location) -> pa.Schema:
+    schema = footer.schema.to_arrow_schema()
     if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
-        raise InputError(f"{footer.location} has several columns named {repeated[0]!r}. Rename them.")
+        raise InputError(f"{location} has several columns named {repeated[0]!r}. Rename them.")
+    return pa.schema([*schema, *((name, pa.int64()) for name in range_index(footer))], schema.metadata)
 
-    def head(name: str) -> pa.Array:
-        if read_lists:
-            with opened(footer.location, footer.metadata) as file:
-                for batch in file.iter_batches(_HEAD, columns=[name], use_threads=False):
-                    if batch[name].null_count < len(batch):
-                        return batch[name]
-        return pa.array([], schema.field(name).type)
 
-    return describe(schema, head, [*pandas_index(schema), *range_index(footer.metadata)])
+def _head(file: Any, schema: pa.Schema, name: str) -> pa.Array:
+    """The column's first batch that is not all null. Without a file, nothing is read."""
+    batches = file.iter_batches(_HEAD, columns=[name], use_threads=False) if file else ()
+    filled = (batch[name] for batch in batches if batch[name].null_count < len(batch))
+    return next(filled, pa.array([], schema.field(name).type))
+
+
+def _with_nulls(footer: Any, columns: Collection[str]) -> Iterator[str]:
+    """Those of the columns that the footer does not show to be free of nulls."""
+    paths = {
+        number: path for number in range(footer.num_columns) if (path := footer.schema.column(number).path) in columns
+    }
+    for group in map(footer.row_group, range(footer.num_row_groups)):
+        yield from (path for i, path in paths.items() if getattr(group.column(i).statistics, "null_count", None) != 0)
+
+
+def _common_dtype(kinds: Sequence[pa.DataType], has_nulls: bool) -> np.dtype[Any]:
+    """One type for a label that has these in the several files. Text, if they disagree."""
+    found = {label_dtype(kind, has_nulls) for kind in set(kinds) - {pa.null()}}
+    alike = len({"f" if each.kind in "iu" else each.kind for each in found}) == 1
+    return np.result_type(*found) if alike else np.dtype(object)
+
+
+def _decoding_bytes(footer: Any, roles: Roles, local: bool) -> int:
+    """What one thread holds: the footer, and for each column a page as stored, as decoded, and its dictionary."""
+    group = max(map(footer.row_group, range(footer.num_row_groups)), key=lambda each: each.total_byte_size)
+    page = _DUCKDB_PAGE_BYTES if "duckdb" in (footer.created_by or "").lower() else _PAGE_BYTES
+    lists = tuple(f"{name}." for name, width in roles.features.items() if width)
+    total: int = _FOOTER_GROWTH * footer.serialized_size
+    for chunk in map(group.column, range(footer.num_columns)):
+        if chunk.path_in_schema in roles.features or chunk.path_in_schema.startswith(lists):
+            total += min(chunk.total_uncompressed_size, page) * (2 + chunk.has_dictionary_page)
+            total += BUFFER_BYTES if local else chunk.total_compressed_size  # an object store sends it whole
+    return total
 
 
 def _all_batches(rows: ParquetRows, roles: Roles, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[Batch]:
-    types = {name: pa.string() if each.kind == "O" else pa.from_numpy_dtype(each) for name, each in dtypes.items()}
     start = 0
     for group in range(rows.groups.count):
         for batch in rows.batches(group, [*roles.features, *dtypes], min(batch_rows(roles), 16_384)):
             values = np.empty((len(batch), roles.width), roles.dtype)
             fill(batch, roles.features, values, lambda row: rows.place(start + row))  # noqa: B023 - called at once
-            yield Batch(values, pa.table({name: batch[name].cast(kind) for name, kind in types.items()}))
+            yield values, batch
             start += len(batch)

@@ -4,29 +4,23 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
 from pipeline.core.boxes import Axis
 from pipeline.core.location import Location
-from pipeline.errors import InputError
-from pipeline.sources.tabular.rows import Rows
+from pipeline.sources.tabular.rows import Rows, damaged, open_file
 
 BUFFER_BYTES = 65_536  # of each column; without a buffer, its whole chunk would be read at once
-_latest = threading.local()  # a thread's last footer: one file's groups are mostly read in turn
-
-
-class Footer(NamedTuple):
-    location: Location
-    metadata: Any
+_latest = threading.local()  # each thread keeps the last footer that it read, since it mostly stays in one file
 
 
 @contextmanager
 def opened(location: Location, metadata: Any = None) -> Iterator[Any]:
-    with pa.OSFile(location.path) if location.is_local else location.fs.open(location.path, cache_type="none") as file:
+    with open_file(location) as file:
         try:
             yield pyarrow.parquet.ParquetFile(
                 file,
@@ -36,15 +30,7 @@ def opened(location: Location, metadata: Any = None) -> Iterator[Any]:
                 page_checksum_verification=True,
             )
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
-            if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
-                raise  # the store's fault, not the file's
-            cause = str(error).strip().splitlines()[0]
-            raise InputError(f"Cannot read {location} as Parquet: {cause} Restore or rewrite it.") from None
-
-
-def footer_of(location: Location) -> Footer:
-    with opened(location) as file:
-        return Footer(location, file.metadata)
+            raise damaged(f"{location} as Parquet", error) from None
 
 
 def range_index(metadata: Any) -> dict[str, range]:
@@ -62,58 +48,42 @@ def range_index(metadata: Any) -> dict[str, range]:
 
 
 class ParquetRows(Rows):
-    """Holds no footers, which can be large, so that it travels cheaply."""
+    """Holds no footers, which can be large, so that it is cheap to send to a worker."""
 
-    def __init__(self, footers: Sequence[Footer] = ()) -> None:
+    def __init__(self) -> None:
         self.files: list[Location] = []
         self._groups: list[tuple[int, int, int, int]] = []  # file, number in the file, first row in it, rows
         self._ranges: list[dict[str, range]] = []
         self._token = uuid.uuid4().hex
-        for footer in footers:
-            self.add(footer)
-        self.close()
 
-    def add(self, footer: Footer) -> None:
+    def add(self, location: Location, footer: Any) -> None:
         start = 0
-        for number in range(footer.metadata.num_row_groups):
-            if rows := footer.metadata.row_group(number).num_rows:
+        for number in range(footer.num_row_groups):
+            if rows := footer.row_group(number).num_rows:
                 self._groups.append((len(self.files), number, start, rows))
                 start += rows
-        self.files.append(footer.location)
-        self._ranges.append(range_index(footer.metadata))
+        self.files.append(location)
+        self._ranges.append(range_index(footer))
 
-    def close(self) -> None:
-        """After the last `add`."""
-        self.groups = Axis.of_lengths(np.array([rows for *_, rows in self._groups], np.int64))
+    @cached_property
+    def groups(self) -> Axis:  # type: ignore[override]
+        return Axis.of_lengths([rows for *_, rows in self._groups])
 
     def batches(self, group: int, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        file, number, start, rows = self._groups[group]
-        ranges = {name: values for name, values in self._ranges[file].items() if name in columns}
-        stored = [name for name in columns if name not in ranges]
-        if not stored:
-            for first in range(start, start + rows, size):
-                yield pa.record_batch(_runs(ranges, first, min(first + size, start + rows)))
-            return
-        for batch in self._stored(file, number, stored, size):
-            whole = batch
-            for name, values in _runs(ranges, start, start + len(batch)).items():
-                whole = whole.append_column(name, values).select(columns)
-            start += len(batch)
-            yield whole
-
-    def _stored(self, file: int, number: int, columns: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        key = (self._token, file)
-        with opened(self.files[file], _latest.metadata if getattr(_latest, "key", None) == key else None) as parquet:
-            _latest.key, _latest.metadata = key, parquet.metadata
-            for batch in parquet.iter_batches(size, [number], list(columns), use_threads=False):
-                # Arrow takes a dot in a name for a path, and may add columns.
+        file, number, start, _ = self._groups[group]
+        ranges, key = self._ranges[file], (self._token, file)
+        wanted = [name for name in columns if name not in ranges]
+        with opened(self.files[file], _latest.footer if getattr(_latest, "key", None) == key else None) as parquet:
+            _latest.key, _latest.footer = key, parquet.metadata
+            for stored in parquet.iter_batches(size, [number], wanted, use_threads=False):
+                batch = stored
+                for name, index in ranges.items():
+                    batch = batch.append_column(name, pa.array(index[start : start + len(stored)], pa.int64()))
+                start += len(batch)
+                # Arrow takes a dot in a name for a path into a nested column, and may return more than was asked for.
                 yield batch if batch.schema.names == list(columns) else batch.select(columns)
 
     def place(self, row: int) -> str:
         group = int(self.groups.piece_of(row))
         file, _, start, _ = self._groups[group]
         return f"{self.files[file]}, row {start + row - self.groups.piece(group).start + 1:,}"
-
-
-def _runs(ranges: dict[str, range], start: int, stop: int) -> dict[str, pa.Array]:
-    return {name: pa.array(each.start + each.step * np.arange(start, stop)) for name, each in ranges.items()}
