@@ -3,24 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cftime
 import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array, Box
 from pipeline.errors import InputError, SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, spread
-from pipeline.labels.selection import are_dates, extent, labels_for, positions_of
+from pipeline.labels.selection import extent, labels_for, positions_of
 from pipeline.settings import Mathematics
+from pipeline.sources.cf import are_dates
 
 _DATE_PARTS = ("month", "dayofyear", "season", "hour", "dayofweek", "year")
-_YEAR_DAYS = {
-    "360_day": 360,
-    "noleap": 365,
-    "365_day": 365,
-    "all_leap": 366,
-    "366_day": 366,
-    "julian": 365.25,
-}
+_YEAR_DAYS = {"360_day": 360, "noleap": 365, "all_leap": 366, "julian": 365.25}  # by cftime's own names
 
 
 class Rows(NamedTuple):
@@ -55,7 +50,7 @@ class Design:
         return Rows(along(self.group, 0), along(self.time, 0.0), along(self.in_base, True), self.groups)
 
     def degrees_used(self) -> int:
-        """Of the samples' degrees of freedom, beyond the mean's."""
+        """How many degrees of freedom the regression takes from the samples, beside the one of the mean."""
         return 0 if self.in_base is not None else self.groups - 1 + (self.time is not None)
 
 
@@ -125,8 +120,6 @@ def _time(data: Data) -> xr.Variable:
         if values.dtype.kind == "M":
             years = (values - np.datetime64("1970-01-01")) / np.timedelta64(1, "D") / 365.2425
         else:
-            import cftime
-
             days = cftime.date2num(values, "days since 1970-01-01")
             years = days / _YEAR_DAYS.get(values[0].calendar, 365.2425)
         time = xr.Variable(dates.dims, years)

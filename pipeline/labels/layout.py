@@ -18,6 +18,7 @@ from pipeline.errors import InputError, SettingsError, listing, suggestion
 from pipeline.labels.selection import extent, label_text, select
 from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
+from pipeline.sources.cf import counts_from_a_date
 from pipeline.sources.source import Field, Source
 
 
@@ -59,7 +60,7 @@ class Layout:
         return tuple(field.sizes[dim] for dim in self.feature_dims(field))
 
     def without_readers(self) -> "Layout":
-        """For jobs to hold: their scan alone carries the readers, which may hold data."""
+        """A copy that is cheap to send to workers. A reader may hold a whole array, so only a job's scan has them."""
         nothing = NumpyReader(np.empty(0))
         return replace(self, fields=tuple(replace(field, reader=nothing) for field in self.fields))
 
@@ -183,7 +184,7 @@ def _candidates(source: Source, settings: Mathematics) -> list[Field]:
     if settings.variables is None or source.kind == "table":
         weights = settings.weights if isinstance(settings.weights, str) else None
         real = [f for f in source.fields.values() if f.dtype.kind in "biufc" and f.dims and f.name != weights]
-        fields = [field for field in real if not _looks_like_bounds(field)] or real
+        fields = [field for field in real if not _looks_like_bounds(field) and not counts_from_a_date(field)] or real
         if not fields:
             raise InputError(f"There is no numeric variable in {source.name}.")
     else:

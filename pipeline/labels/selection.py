@@ -13,9 +13,10 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Positions, compact
 from pipeline.errors import PipelineWarning, SettingsError, listing, suggestion
-from pipeline.sources.source import Source
+from pipeline.sources.cf import are_dates as are_dates
+from pipeline.sources.cf import is_longitude as is_longitude
+from pipeline.sources.source import Source, as_text
 
-_LONGITUDE_NAMES = {"lon", "long", "longitude"}
 _DATE_PARTS = {
     "month": range(1, 13),
     "day": range(1, 32),
@@ -28,7 +29,7 @@ _DATE_PARTS = {
     "year": range(100_000),
 }
 _NUMBERED = re.compile(r"(?:chr)?([0-9]{1,15})", re.IGNORECASE)
-_TWO_COLUMNS = 4  # readings of a file
+_TWO_COLUMNS = 4  # the ways to read a file of two columns: whole lines, both joined, and either alone
 _HEADINGS = {"id", "ids", "iid", "fid_iid", "snp", "rsid", "name", "sample", "sample_id", "x", "v1", "0"}
 
 
@@ -54,12 +55,9 @@ def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
 
 def labels_for(source: Source, key: str, setting: str) -> xr.Variable:
     """A coordinate along one dimension, or a part of its dates such as `time.month`."""
-    sizes = {dim: size for each in source.fields.values() for dim, size in each.sizes.items()}
-    name, _, part = key.rpartition(".")
-    if key in source.coords:
-        labels = source.coords[key]
-    elif key in source.fields and len(source.fields[key].dims) == 1:
-        labels = xr.Variable(source.fields[key].dims, source.fields[key].read())
+    sizes, (name, _, part) = source.sizes, key.rpartition(".")
+    if key in source.coords or (key in source.fields and len(source.fields[key].dims) == 1):
+        labels = source.variable(key)
     elif key in sizes:
         labels = xr.Variable(key, np.arange(sizes[key]))
     elif name in source.coords:
@@ -76,18 +74,6 @@ def labels_for(source: Source, key: str, setting: str) -> xr.Variable:
     if labels.ndim != 1:
         raise SettingsError(f"{setting} needs a coordinate along one dimension, and {key!r} has {labels.ndim}.")
     return labels
-
-
-def is_longitude(name: str, labels: xr.Variable) -> bool:
-    units = str(labels.attrs.get("units", "")).lower()
-    named = name.lower() in _LONGITUDE_NAMES or labels.attrs.get("standard_name") == "longitude"
-    return labels.dtype.kind in "iuf" and (named or units in ("degrees_east", "degree_east", "degrees_e"))
-
-
-def are_dates(labels: xr.Variable) -> bool:
-    return labels.dtype.kind == "M" or (
-        labels.dtype.kind == "O" and labels.size > 0 and hasattr(labels[(0,) * labels.ndim].values.item(), "calendar")
-    )
 
 
 def extent(labels: xr.Variable) -> str:
@@ -201,16 +187,16 @@ def _between(key: str, labels: xr.Variable, start: Any, stop: Any) -> Array:
 
 
 def _numbered_between(labels: xr.Variable, start: Any, stop: Any) -> Array:
-    """Chromosomes are text, and may be sorted as text: then 3 to 9 do not lie between 1 and 22."""
+    """A range of numbered text, such as chromosomes, by number. Sorted as text, 3 would come after 22."""
 
     def number(label: Any) -> float:
-        found = _NUMBERED.fullmatch(label.decode(errors="replace") if isinstance(label, bytes) else str(label))
+        found = _NUMBERED.fullmatch(str(label))
         return int(found[1]) if found else np.nan
 
     low, high = np.sort([0 if start is None else number(start), number(stop)])
     if np.isnan(high):
         return np.empty(0, int)
-    codes, names = pd.factorize(labels.to_numpy().astype(object), use_na_sentinel=False)
+    codes, names = pd.factorize(as_text(labels.to_numpy()).astype(object), use_na_sentinel=False)
     return np.flatnonzero(np.array([low <= number(name) <= high for name in names])[codes])
 
 
@@ -267,8 +253,7 @@ def _find(key: str, labels: xr.Variable, wanted: list[Any]) -> tuple[Array, list
             asked[numbers] = np.where(nearest < 0, asked[numbers], known[nearest])
         offered = pd.Index(values)
     else:
-        values = labels.to_numpy()
-        values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+        values = as_text(labels.to_numpy())
         offered, asked = pd.Index(list(map(str, values)), object), np.array(list(map(str, wanted)), object)
         if all(isinstance(each, bool) for each in wanted):  # R writes TRUE, and Arrow true
             offered = offered.str.capitalize()

@@ -9,9 +9,9 @@ from pipeline.core.boxes import Array, Box
 from pipeline.errors import SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, Layout, spread
 from pipeline.labels.matching import match_labels
+from pipeline.sources import cf
 from pipeline.sources.source import Field
 
-_LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat"}
 _HELD_CELLS = 1_000_000  # larger weights stay in their store, and each task reads its own
 
 
@@ -23,17 +23,12 @@ class Weights:
         self.dims = [data.layout.feature_dims(field) for field in data.layout.fields]
         self.sources = list(fitted or (_source(data, field, setting) for field in data.layout.fields))
         for part, source in enumerate(self.sources):
-            if isinstance(source, xr.Variable) and source.size <= _HELD_CELLS:
+            if source.size <= _HELD_CELLS:
                 self.sources[part] = source.compute()
-                self._convert(source.to_numpy().astype(float))
+                self._convert(self.sources[part].to_numpy().astype(float))  # to refuse bad weights before the long work
 
     def of(self, part: int, box: Box) -> Array:
-        source, dims = self.sources[part], self.dims[part]
-        if isinstance(source, Field):
-            own = tuple(box[dims.index(dim)] for dim in source.dims)
-            source = xr.Variable(source.dims, source.read(own))
-            box = tuple(slice(0, run.stop - run.start) for run in box)
-        return self._convert(spread(source, dims, box).astype(float))
+        return self._convert(spread(self.sources[part], self.dims[part], box).astype(float))
 
     def _convert(self, values: Array) -> Array:
         if self.coslat:
@@ -46,7 +41,7 @@ class Weights:
         return values
 
 
-def _source(data: Data, field: Field, setting: object) -> xr.Variable | Field:
+def _source(data: Data, field: Field, setting: object) -> xr.Variable:
     if setting is None:
         return xr.Variable((), 1.0)
     if isinstance(setting, xr.DataArray | xr.Variable):
@@ -54,17 +49,15 @@ def _source(data: Data, field: Field, setting: object) -> xr.Variable | Field:
         return _aligned(data, field, xr.DataArray(setting))
     if setting == "coslat":
         return _latitude(data, field)
-    known: dict[str, xr.Variable | Field] = {**data.source.coords, **data.source.fields}
+    known = [*data.source.coords, *data.source.fields]
     if setting not in known:
         raise SettingsError(
             f"weights names {setting!r}, which is no variable. {suggestion(setting, ['coslat', *known])}"
         )
-    source = known[str(setting)]
+    source = data.source.variable(str(setting))
     if source.dtype.kind not in "biuf":
         raise SettingsError(f"weights names {setting!r}, which holds no numbers.")
     _check_dims(data.layout, field, tuple(map(str, source.dims)))
-    if isinstance(source, Field) and source.nbytes <= 8 * _HELD_CELLS:
-        return xr.Variable(source.dims, source.read())
     return source
 
 
@@ -88,19 +81,14 @@ def _aligned(data: Data, field: Field, weights: xr.DataArray) -> xr.Variable:
     return weights.variable.compute()
 
 
-def _latitude(data: Data, field: Field) -> xr.Variable | Field:
+def _latitude(data: Data, field: Field) -> xr.Variable:
     features = set(data.layout.feature_dims(field))
-    known: dict[str, xr.Variable | Field] = {**data.source.coords, **data.source.fields}
+    known = {name: data.source.variable(name) for name in (*data.source.coords, *data.source.fields)}
     found = [
         each
         for name, each in known.items()
         if set(each.dims) <= features
-        and each.dtype.kind in "iuf"
-        and (
-            name.lower() in _LATITUDE_NAMES
-            or each.attrs.get("standard_name") in ("latitude", "grid_latitude")
-            or str(each.attrs.get("units")).lower() in ("degrees_north", "degree_north", "degrees_n")
-        )
+        and (cf.is_latitude(name, each) or each.attrs.get("standard_name") == "grid_latitude")
     ]
     if not found:
         raise SettingsError(

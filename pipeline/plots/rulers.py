@@ -12,11 +12,10 @@ from matplotlib.axis import Axis
 
 from pipeline.core.boxes import Array, Box, Grid
 from pipeline.errors import SettingsError, suggestion
-from pipeline.labels.selection import are_dates, is_longitude
 from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity
 from pipeline.plots.style import literal, with_units
+from pipeline.sources.cf import are_dates, is_latitude, is_longitude
 
-_LATITUDE_NAMES = {"lat", "latitude", "lats", "nav_lat", "xlat"}
 _LONGITUDE_NAMES = {"lons", "nav_lon", "xlong"}  # beside those that `select` knows
 
 
@@ -47,11 +46,7 @@ class Ruler:
 
     @property
     def is_latitude(self) -> bool:
-        if self.label is None or self.label.dtype.kind not in "iuf":
-            return False
-        attrs = self.label.attrs
-        named = self.name.lower() in _LATITUDE_NAMES or attrs.get("standard_name") == "latitude"
-        return named or str(attrs.get("units", "")).lower() in ("degrees_north", "degree_north", "degrees_n")
+        return self.label is not None and is_latitude(self.name, self.label)
 
     @property
     def is_degrees(self) -> bool:

@@ -1,7 +1,6 @@
 """Objects that the caller already holds: xarray, Dask and NumPy."""
 
 import math
-from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, outer_index
 from pipeline.errors import InputError
+from pipeline.sources import cf
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 
 UNNAMED = "data"
-_SHORTEST_RUN = 1024  # cells; a file without chunks is slow to read in shorter runs
+SHORTEST_RUN = 1024  # cells; a file without chunks is slow to read in shorter runs
 
 
 def bare_dims(ndim: int) -> tuple[str, ...]:
@@ -81,10 +81,10 @@ def field_of(name: str, variable: xr.Variable) -> Field:
         chunks = Grid(tuple(map(Axis.of_lengths, variable.chunks)))
         return Field(name, tuple(map(str, variable.dims)), chunks, array.dtype, DaskReader(array), variable.attrs)
     if variable._in_memory:
-        variable = variable.copy(deep=False, data=variable.to_numpy())  # of a pandas array, its values
+        variable = variable.copy(deep=False, data=variable.to_numpy())  # a pandas array becomes a NumPy one
         reader = NumpyReader(variable.to_numpy())
     else:
-        stored = variable.encoding.get("preferred_chunks") or dict.fromkeys(variable.dims[-1:], _SHORTEST_RUN)
+        stored = variable.encoding.get("preferred_chunks") or dict.fromkeys(variable.dims[-1:], SHORTEST_RUN)
         steps = [stored.get(dim, 1) for dim in variable.dims]
         chunk_bytes = math.prod(map(min, steps, variable.shape)) * variable.dtype.itemsize
         cost = ReadCost(work_bytes=3 * chunk_bytes, block_copies=2.25, resident_bytes=80_000_000)
@@ -97,31 +97,15 @@ def _gaps_for_mask(block: Any) -> Array:
     return np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
 
 
-def from_dataset(dataset: xr.Dataset, name: str, fields: Mapping[str, Field] | None = None) -> Source:
-    """`fields` replaces xarray's way of reading some variables with a faster one."""
-    stacked: dict[Hashable, tuple[str, ...]] = {
+def from_dataset(dataset: xr.Dataset, name: str) -> Source:
+    stacked: dict[Any, tuple[str, ...]] = {
         dim: tuple(index.names) for dim, index in dataset.indexes.items() if dim in dataset.dims and index.nlevels > 1
     }
     dataset = dataset.reset_index(list(stacked))
-    bounds = {
-        place.get(key)
-        for variable in dataset.variables.values()
-        for place in (variable.attrs, variable.encoding)
-        for key in ("bounds", "climatology")
-    }
-    labels = {key for key in dataset.variables if key in dataset.coords or key in bounds}
-    # Names, dates and flags that describe the samples are labels, wherever the file put them.
-    labels |= {key for key, each in dataset.data_vars.items() if each.ndim == 1 and each.dtype.kind in "OUSTM"}
-    return Source(
-        name,
-        fields={
-            str(key): (fields or {}).get(str(key)) or field_of(str(key), variable)
-            for key, variable in dataset.variables.items()
-            if key not in labels
-        },
-        coords={str(key): each.to_base_variable() for key, each in dataset.variables.items() if key in labels},
-        multi_indexes={str(dim): levels for dim, levels in stacked.items()},
-    )
+    labels, variables = {*dataset.coords, *cf.label_names(dataset.variables, {})}, dataset.variables.items()
+    fields = {str(key): field_of(str(key), each) for key, each in variables if key not in labels}
+    coords = {str(key): each.to_base_variable() for key, each in variables if key in labels}
+    return Source(name, fields, coords, multi_indexes=stacked)
 
 
 def from_object(data: Any) -> Source:

@@ -1,6 +1,6 @@
 """Image files of one size. Each is a sample, whose features are its pixels."""
 
-import itertools
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -104,11 +104,8 @@ class ImageReader(Reader):
 def open_source(locations: Sequence[Location], request: Request) -> Source:
     # A header costs a request on an object store, so there the others are checked as they are read.
     form, colour, notes = _survey(locations if locations[0].is_local else locations[:1])
-    folders = {str(each).rpartition("/")[0] for each in locations}
-    shared = itertools.takewhile(
-        lambda parts: len(set(parts)) == 1, zip(*(f.split("/") for f in folders), strict=False)
-    )
-    start = sum(len(parts[0]) + 1 for parts in shared)
+    folders = [str(each).rpartition("/")[0].split("/") for each in locations]
+    start = sum(len(part) + 1 for part in os.path.commonprefix(folders))  # noqa: RUF071 - these are lists of names
     names = np.array([str(each)[start:] for each in locations], object)
     coords = {SAMPLE: xr.Variable(SAMPLE, names)}
     if any("/" in name for name in names):

@@ -13,13 +13,13 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.errors import InputError, PipelineWarning, listing
+from pipeline.sources.cf import calendar_of
+from pipeline.sources.decoding import UNDECODED_UNITS
 from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
-_WORTH_OPENING = 2_000_000  # bytes; smaller reads of a file would be spent on opening it
+_WORTH_OPENING = 2_000_000  # bytes; for a smaller read, opening the file takes most of the time
 _FEW_FILES = 8
 _FILE_BYTES = 4000  # of memory, for a variable of one file
-_CALENDARS = {"gregorian": "standard", "proleptic_gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
-UNDECODED_UNITS = "time_units"  # of times that stay numbers
 
 
 class _Joined(Reader):
@@ -66,7 +66,7 @@ def join_samples(sources: Iterable[Source], request: Request) -> Source:
     for each in parts:
         fields = {k: v for k, v in each.fields.items() if dim not in v.dims or not asked or k in asked}
         names = frozenset(k for k, v in fields.items() if dim in v.dims)
-        if not names or _sizes(each)[dim]:
+        if not names or each.sizes[dim]:
             series.setdefault(names, []).append(replace(each, fields=fields))
     constants = series.pop(frozenset(), [])
     if not series:
@@ -110,13 +110,9 @@ def _name(sources: Sequence[Source]) -> str:
     return f"{sources[0].name} and {len(sources) - 1:,} more"
 
 
-def _sizes(source: Source) -> dict[str, int]:
-    return {dim: size for each in source.fields.values() for dim, size in each.sizes.items()}
-
-
 def _sample_dim(sources: Sequence[Source], request: Request) -> str:
     """Of several sample dimensions, the one whose labels differ from file to file."""
-    known = {dim for each in sources for dim in _sizes(each)}
+    known = {dim for each in sources for dim in each.sizes}
     known |= {name for each in sources for name, labels in each.coords.items() if not labels.ndim}
     for dims in (request.sample_dims, sources[0].sample_dims, ("time",)):
         if dims := tuple(dim for dim in dims or () if dim in known):
@@ -143,19 +139,19 @@ def _with_dim(source: Source, dim: str) -> Source:
 
 
 def _sharing_labels(sources: Iterable[Source]) -> Iterator[Source]:
-    """Labels that equal the previous file's become the same object."""
+    """Labels that equal the previous file's become the same object, so that a grid is in memory only once."""
     seen: dict[str, xr.Variable] = {}
     for source in sources:
         for name, unread in source.coords.items():
             new, old = unread.compute(), seen.get(name)
-            alike = old is not None and old.dtype == new.dtype and _calendar(old) == _calendar(new)
+            alike = old is not None and old.dtype == new.dtype and calendar_of(old) == calendar_of(new)
             if not (alike and _units(seen[name].attrs) == _units(new.attrs) and new.equals(old)):
                 seen[name] = new
         yield replace(source, coords={name: seen[name] for name in source.coords})
 
 
 def _same(first: xr.Variable, second: xr.Variable) -> bool:
-    """To the precision of float32, in which many files hold their grids."""
+    """Numbers are compared to the precision of float32, in which many files hold their grids."""
     if first is second:
         return True
     if first.dims != second.dims or first.shape != second.shape:
@@ -167,13 +163,13 @@ def _same(first: xr.Variable, second: xr.Variable) -> bool:
         spacing = np.diff(np.unique(a[~np.isnan(a)])).min(initial=np.finfo(a.dtype).max if a.dtype.kind == "f" else 1)
         slack = 4 * np.finfo(np.float32).eps * np.nanmax(np.abs(a), initial=0)
         return bool(np.allclose(a, b, 0, min(slack, spacing / 4) if a.ndim == 1 else slack, equal_nan=True))
-    return _calendar(first) == _calendar(second) and bool(first.equals(second))
+    return calendar_of(first) == calendar_of(second) and bool(first.equals(second))
 
 
 def _check_grid(first: Source, other: Source, dim: str) -> list[str]:
-    """Returns the scalar labels that differ, which are no part of the grid."""
-    sizes, scalars = _sizes(first), []
-    for name, size in _sizes(other).items():
+    """Refuses files on different grids. Returns the names of scalar labels that differ, which is allowed."""
+    sizes, scalars = first.sizes, []
+    for name, size in other.sizes.items():
         if name != dim and size != sizes.get(name, size):
             raise InputError(
                 f"The files do not match: {name!r} has {size:,} entries in {other.name}, but {sizes[name]:,} in "
@@ -221,16 +217,9 @@ def _field(sources: Sequence[Source], name: str, dim: str) -> Field:
     return replace(first, chunks=Grid(tuple(axes)), dtype=dtype, reader=_Joined(fields, axis))
 
 
-def _calendar(labels: xr.Variable) -> str | None:
-    if labels.dtype.kind == "M":
-        return "standard"
-    name = getattr(labels.values.flat[0], "calendar", None) if labels.dtype.kind == "O" and labels.size else None
-    return name and _CALENDARS.get(name, name)
-
-
 def _comparable(sources: Sequence[Source], name: str) -> list[Array]:
     labels = [each.coords[name] for each in sources]
-    calendars = [_calendar(each) or "none" for each in labels]
+    calendars = [calendar_of(each) or "none" for each in labels]
     _check_alike(sources, calendars, f"{name!r} has the calendar", "Convert them to one, or leave one out.")
     _check_alike(sources, [_units(each.attrs) for each in labels], f"{name!r} is in", "Convert them to one unit.")
     values = [each.values.astype(object) if each.dtype.kind == "T" else each.values for each in labels]
@@ -258,7 +247,7 @@ def _in_order(sources: list[Source], dim: str) -> Source:
     key = _ordering_label(sources, dim)
     labels = _comparable(sources, key)
     _check_apart(sources, labels, key)
-    if labels[0].dtype.kind not in "iufM" and not _calendar(sources[0].coords[key]):
+    if labels[0].dtype.kind not in "iufM" and not calendar_of(sources[0].coords[key]):
         return concatenate(sources, dim)
     order = sorted(range(len(sources)), key=lambda number: labels[number].min())
     for earlier, later in itertools.pairwise(order):
@@ -274,9 +263,9 @@ def _in_order(sources: list[Source], dim: str) -> Source:
 def _ordering_label(sources: Sequence[Source], dim: str) -> str:
     """Some models restart a counter in every file, and keep the dates beside it."""
     first = sources[0].coords
-    if _calendar(first[dim]) or not _same(first[dim], sources[1].coords[dim]):
+    if calendar_of(first[dim]) or not _same(first[dim], sources[1].coords[dim]):
         return dim
-    dates = (name for name, each in first.items() if each.dims == (dim,) and _calendar(each))
+    dates = (name for name, each in first.items() if each.dims == (dim,) and calendar_of(each))
     return next((name for name in dates if all(name in each.coords for each in sources)), dim)
 
 
@@ -294,14 +283,14 @@ def _check_apart(sources: Sequence[Source], labels: Sequence[Array], dim: str) -
 
 
 def _side_by_side(series: Sequence[Source], constants: Sequence[Source], dim: str) -> Source:
-    """Such as a file for each variable, and one for the cells' areas."""
+    """Joins files that hold different variables. `constants` lack the sample dimension, as cell areas do."""
     first = series[0]
     fields, coords = dict(first.fields), dict(first.coords)
     for other in series[1:]:
         both = [each.coords[dim] for each in (first, other) if dim in each.coords]
-        if _sizes(first)[dim] != _sizes(other)[dim] or (len(both) == 2 and not _same(*both)):
+        if first.sizes[dim] != other.sizes[dim] or (len(both) == 2 and not _same(*both)):
             raise InputError(
-                f"{first.name} ({_sizes(first)[dim]:,} steps) and {other.name} ({_sizes(other)[dim]:,} steps) hold "
+                f"{first.name} ({first.sizes[dim]:,} steps) and {other.name} ({other.sizes[dim]:,} steps) hold "
                 f"different variables at different values of {dim!r}. Add the missing files, or choose with variables."
             )
     differing: list[str] = []

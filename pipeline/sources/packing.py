@@ -11,9 +11,7 @@ from pipeline.core.boxes import Array, even_slices
 
 _FILLS = ("_FillValue", "missing_value")
 ATTRIBUTES = (*_FILLS, "scale_factor", "add_offset", "_Unsigned")
-# Only what was written as a time span is one. A count of frost days is a number.
-TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False, decode_via_dtype=True)
-_RUN_CELLS = 131_072  # unpacked at once, so that the steps find them in the cache
+_RUN_CELLS = 131_072  # unpacked at a time, so that they stay in the processor's cache from step to step
 
 
 class Packing:
@@ -22,7 +20,7 @@ class Packing:
         # NaN needs no decoding, and most float stores name no other fill value.
         given = {k: v for k, v in given.items() if v is not None and not np.all(v != v)}
         self.attrs = given if stored.kind in "iuf" else {}
-        self.dtype = stored.newbyteorder("=")
+        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
         if self.attrs.keys() - (_FILLS if stored.kind == "f" else ()):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", xr.SerializationWarning)  # several fill values, all of them gaps

@@ -10,22 +10,23 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 import xxhash
+from xarray.core import indexing
 
-from pipeline.core.boxes import Array, Grid, Index, Positions, compose, shape_of, whole
+from pipeline.core.boxes import Array, Grid, Index, Positions, compact, compose, shape_of, whole
 from pipeline.core.location import Location
 from pipeline.core.records import digest
 
 
 @dataclass(frozen=True)
 class ReadCost:
-    """What a read takes beside the block that it returns. The memory promise rests on these figures."""
+    """What a read needs beside the block that it returns. The planner adds these up to keep to the memory limit."""
 
-    work_bytes: int = 0  # of each thread, whatever the block: a chunk, encoded and decoded
+    work_bytes: int = 0  # for each thread, whatever the block's size: room for a chunk, encoded and decoded
     block_copies: float = 0  # further arrays of the block's size
-    resident_bytes: int = 0  # of each process: the format's library and its caches
-    seconds_per_byte: float = 1.2e-9  # of one core, for each byte of the block
-    remote: bool = False  # latency is worth hiding, at the price of a second block
-    edge_bytes: int = 0  # the part of `work_bytes` that blocks of whole chunks need only once, at the array's end
+    resident_bytes: int = 0  # for each process: the format's library and its caches
+    seconds_per_byte: float = 1.2e-9  # the time that one core takes for each byte of the block
+    remote: bool = False  # if so, the next block is fetched while this one is used, so two are held
+    edge_bytes: int = 0  # the part of `work_bytes` that only a partly read chunk needs, such as the array's last
 
 
 class Reader(ABC):
@@ -108,6 +109,10 @@ class Field:
             out = np.empty(shape_of(index) if self.density is None else 0, self.dtype)
         return self.reader.read(index, out)
 
+    def variable(self) -> xr.Variable:
+        """The field as an xarray variable, which reads only the part that is used."""
+        return xr.Variable(self.dims, indexing.LazilyIndexedArray(_Unread(self)), self.attrs)
+
     def isel(self, indexers: Mapping[str, Positions | int]) -> "Field":
         """A selection by position, still unread. An integer drops its dimension."""
         if not indexers.keys() & set(self.dims):
@@ -127,6 +132,19 @@ class Field:
         order = tuple(map(self.dims.index, dims))
         chunks = Grid(tuple(self.chunks.axes[each] for each in order))
         return replace(self, dims=dims, chunks=chunks, reader=self.reader.transposed(order))
+
+
+class _Unread(xr.backends.BackendArray):
+    def __init__(self, field: Field) -> None:
+        self.field, self.shape, self.dtype = field, field.shape, field.dtype
+
+    def __getitem__(self, key: Any) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        wanted = [np.arange(*k.indices(n)) if isinstance(k, slice) else k for k, n in zip(key, self.shape, strict=True)]
+        index, shape = tuple(compact(np.ravel(each)) for each in wanted), [len(w) for w in wanted if np.ndim(w)]
+        return np.empty(shape, self.dtype) if 0 in shape else np.reshape(self.field.read(index), shape)
 
 
 @dataclass(frozen=True)
@@ -156,21 +174,21 @@ class Source:
     # Until then the number of samples is an estimate, and nothing can be read.
     stage: Callable[[Location], "Source"] | None = None
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {dim: size for each in self.fields.values() for dim, size in each.sizes.items()}
+
+    def variable(self, name: str) -> xr.Variable:
+        """A label or a field, unread."""
+        return self.coords[name] if name in self.coords else self.fields[name].variable()
+
     def isel(self, indexers: Mapping[str, Positions | int]) -> "Source":
         if not indexers:
             return self
+        chosen = [each if isinstance(each, np.ndarray) else str(each) for pair in indexers.items() for each in pair]
         return replace(
             self,
-            selection=digest(
-                [
-                    self.selection,
-                    *(
-                        each if isinstance(each, np.ndarray) else str(each)
-                        for pair in indexers.items()
-                        for each in pair
-                    ),
-                ]
-            ),
+            selection=digest([self.selection, *chosen]),
             fields={name: each.isel(indexers) for name, each in self.fields.items()},
             coords={name: each.isel(indexers, missing_dims="ignore") for name, each in self.coords.items()},
             multi_indexes={d: v for d, v in self.multi_indexes.items() if not isinstance(indexers.get(d), int)},
@@ -180,13 +198,18 @@ class Source:
         """A digest of the name, size and time or ETag of every file, so that any rewrite changes it."""
         if not self.files or any(each.is_web for each in self.files):  # a web server lists nothing
             return None
-        # A sum needs no order, so the listing is never held.
+        # A sum is the same in any order, so millions of file names need not be held and sorted.
         digests = (
             xxhash.xxh3_128_intdigest(f"{number} {stamp}".encode(errors="surrogateescape"))
             for number, location in enumerate(self.files)
             for stamp in (_local_stamps(location.path, "") if location.is_local else _remote_stamps(location))
         )
         return f"{sum(digests) % 2**128:032x}"
+
+
+def as_text(labels: Array) -> Array:
+    """Labels that a file holds as bytes, decoded. Others are left as they are."""
+    return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
 
 
 def _local_stamps(path: str, name: str) -> Iterator[str]:

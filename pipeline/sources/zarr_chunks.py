@@ -1,4 +1,4 @@
-"""Reading a Zarr array's chunks, the one large cost beside BLAS.
+"""Reading a Zarr array's chunks, which takes most of a fit's time beside the arithmetic.
 
 The usual codecs decode straight into a reused block, which saves zarr-python's two copies.
 Everything else (shards, filters) goes through zarr-python.
@@ -68,10 +68,8 @@ class ZarrReader(Reader):
             self.cost = ReadCost(4 * self.chunk_bytes, 3 + bool(packing), resident, 2.5e-9, remote)
         else:
             fetched = 2 * max(self.chunk_bytes, _FETCH_BYTES) if remote else self.chunk_bytes
-            streamed = self.encoding.codec is not None and self.encoding.codec.codec_id not in (
-                "zstd",
-                "blosc",
-            )
+            # Other codecs cannot decode into our buffer, and make two copies on the way.
+            streamed = self.encoding.codec is not None and self.encoding.codec.codec_id not in ("zstd", "blosc")
             in_place = self._decodes_as_stored and array.chunks[1:] == array.shape[1:]
             work = fetched + self.chunk_bytes * (1 + 2 * streamed) + unpacking
             self.cost = ReadCost(
@@ -102,15 +100,8 @@ class ZarrReader(Reader):
 
     def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
         """The part of the block that is laid out exactly like the stored chunk, if there is one."""
-        runs = all(isinstance(each, slice) for each in (*within, *target))
-        if (
-            self._decodes_as_stored
-            and runs
-            and shape_of(within) == self.array.chunks
-            and out[target].flags.c_contiguous
-        ):
-            return out[target]
-        return None
+        is_whole = all(isinstance(each, slice) for each in (*within, *target)) and shape_of(within) == self.array.chunks
+        return out[target] if is_whole and self._decodes_as_stored and out[target].flags.c_contiguous else None
 
     def _fetch(self, keys: list[str]) -> Iterator[Any]:
         store, folder = self.array.store, self.array.store_path
@@ -148,7 +139,7 @@ class ZarrReader(Reader):
                 raise self._damaged(key, ValueError("it is empty"))
         try:
             return self.packing.unpack(np.asarray(self.array.oindex[index] if index else self.array[...]))
-        except _DECODING_ERRORS:
+        except _DECODING_ERRORS:  # zarr-python does not name the chunk, so each is tried alone
             for place, key in keys.items():
                 try:
                     for inner, _, _ in self.chunks.split(files.box_at(place)):
@@ -180,7 +171,7 @@ def _read_file(path: Path) -> Array | None:
 
 
 def _decoded_size(codec: str, stored: Array) -> int | None:
-    """The size that the header promises. These codecs would fill part of a buffer without a word."""
+    """The decoded size that the chunk's header states. Given too large a buffer, these codecs raise no error."""
     header = stored[:16].tobytes()
     if codec == "blosc":
         # Blosc trusts its header, and would read past the end of a truncated chunk.

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -18,15 +19,16 @@ from zarr.storage import LocalStore, ZipStore
 
 from pipeline.core.boxes import compact
 from pipeline.core.location import Location
-from pipeline.errors import InputError, SettingsError, listing, suggestion
-from pipeline.sources import finding, genotypes, vcf_zarr
-from pipeline.sources.arrays import UNNAMED, bare_dims, from_dataset
+from pipeline.errors import InputError, SettingsError, suggestion
+from pipeline.sources import cf, decoding, finding, genotypes, vcf_zarr
+from pipeline.sources.arrays import UNNAMED, bare_dims
 from pipeline.sources.joining import join_samples
-from pipeline.sources.packing import ATTRIBUTES, TIMEDELTAS, Packing
+from pipeline.sources.packing import Packing
 from pipeline.sources.source import Field, Request, Source
 from pipeline.sources.zarr_chunks import ZarrReader
 
 Node = zarr.Array[Any] | zarr.Group
+_STORAGE_DETAILS = ("_nczarr", "_array_dim")  # how the names of attributes begin that say nothing of the data
 
 
 class _Zipped(ZipStore):
@@ -91,13 +93,9 @@ def _root_in_zip(file: Location) -> str:
 
 
 def _from_nodes(nodes: Sequence[tuple[Node, str, tuple[Location, ...]]], request: Request) -> Source:
-    calls = [
-        (node, name, files)
-        for node, name, files in nodes
-        if isinstance(node, zarr.Group) and vcf_zarr.holds_calls(node)
-    ]
-    if len(calls) == len(nodes) and set(request.variables or ()) <= {genotypes.NAME, vcf_zarr.CALLS}:
-        parts = [replace(vcf_zarr.from_group(node, name), files=files) for node, name, files in calls]
+    all_calls = all(isinstance(node, zarr.Group) and vcf_zarr.holds_calls(node) for node, _, _ in nodes)
+    if all_calls and set(request.variables or ()) <= {genotypes.NAME, vcf_zarr.CALLS}:
+        parts = [replace(vcf_zarr.from_group(cast(zarr.Group, node), name), files=files) for node, name, files in nodes]
         source = genotypes.join_variants(parts, request)
         if request.variables == (vcf_zarr.CALLS,):
             return replace(source, fields={vcf_zarr.CALLS: replace(source.fields[genotypes.NAME], name=vcf_zarr.CALLS)})
@@ -120,14 +118,10 @@ def _as_input(node: Node, name: str, request: Request) -> Source:
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise InputError(f"Cannot open {name} as a labelled Zarr store: {error}") from None
     if isinstance(node, zarr.Array):
-        return replace(source, notes=_fill_notes([node], name))
+        return source
     lacking = [each for each in request.variables or () if each not in source.fields]
     if (lacking or not source.fields) and (groups := sorted(node.group_keys())):
-        raise InputError(
-            f"{name} has no {f'variable {lacking[0]!r}' if lacking else 'data'} of its own, but the groups "
-            f"{listing(groups)}. Add one to the path, as in {name}/{groups[0]}."
-        )
-    source = replace(source, notes=_fill_notes((each for key, each in node.arrays() if key in source.fields), name))
+        raise decoding.only_groups(name, f"variable {lacking[0]!r}" if lacking else "data", groups)
     return _as_converted(source, node.attrs, request) if isinstance(node.attrs.get("sample_dims"), list) else source
 
 
@@ -160,60 +154,37 @@ def _as_converted(source: Source, attrs: Mapping[str, Any], request: Request) ->
 
 
 def from_node(node: Node, name: str) -> Source:
-    if isinstance(node, zarr.Array):
-        return Source(name, {UNNAMED: _bare_field(UNNAMED, node, name)}, {})
-    arrays = dict(node.arrays())
-    unnamed = [key for key, array in arrays.items() if array.ndim and not _dimension_names(array)]
-    fields = {key: _bare_field(key, arrays[key], f"{name}/{key}") for key in unnamed}
-    if len(unnamed) == len(arrays):
-        return Source(name, fields, {})
-    dataset = open_group(node, drop_variables=unnamed, mask_and_scale=_masked(arrays))
+    arrays = {UNNAMED: node} if isinstance(node, zarr.Array) else dict(node.arrays())
+    places = {key: name if array is node else f"{name}/{key}" for key, array in arrays.items()}
+    stored = {key: _stored(key, array, places[key]) for key, array in arrays.items()}
+    labels = cf.label_names({key: stored[key] for key in arrays if _has_names(arrays[key])}, node.attrs)
     if node.attrs.get("written_by") == "pca-pipeline":  # CF cannot list a label whose name holds a space
-        dataset = dataset.set_coords(json.loads(str(node.attrs.get("labels", "[]"))))
-    for key, variable in dataset.data_vars.variables.items():
-        if variable.dtype.kind in "biuf":
-            packing = {k: v for k, v in (variable.encoding | variable.attrs).items() if k in ATTRIBUTES}
-            dims, array = tuple(map(str, variable.dims)), arrays[str(key)]
-            fields[str(key)] = _field(str(key), array, dims, packing, variable.attrs, f"{name}/{key}")
-    source = from_dataset(dataset, name, fields)
-    return replace(source, fields={**source.fields, **{key: fields[key] for key in unnamed}})
+        labels.update(json.loads(str(node.attrs.get("labels", "[]"))))
+    fields = {
+        key: decoding.unpacked(each, partial(ZarrReader, arrays[key], name=places[key]), {})
+        for key, each in stored.items()
+        if key not in labels or arrays[key] is node
+    }
+    source = decoding.source_of(name, fields, stored)
+    for key, each in source.coords.items():
+        each.encoding["preferred_chunks"] = dict(zip(stored[key].dims, arrays[key].chunks, strict=True))
+    return replace(source, notes=(*source.notes, *_fill_notes((arrays[key] for key in fields), name)))
 
 
-def open_location(location: Location) -> xr.Dataset:
-    return open_group(zarr.open_group(location.zarr_store(), mode="r"))
+def _stored(key: str, array: zarr.Array[Any], place: str) -> Field:
+    attrs: dict[str, Any] = {k: v for k, v in array.attrs.items() if not k.lower().startswith(_STORAGE_DETAILS)}
+    if array.metadata.zarr_format == 2:
+        # A fill value of 0 is what writers set by default, so it marks no gaps.
+        if array.fill_value is not None and array.fill_value != 0:
+            attrs["_FillValue"] = array.fill_value
+    elif isinstance(attrs.get("_FillValue"), str):  # xarray writes it in base 64
+        attrs["_FillValue"] = xr.backends.zarr.FillValueCoder.decode(attrs["_FillValue"], array.dtype)
+    reader = ZarrReader(array, Packing(array.dtype, {}), place)
+    return Field(key, _dimension_names(array) or bare_dims(array.ndim), reader.chunks, reader.dtype, reader, attrs)
 
 
-def open_group(group: zarr.Group, **options: Any) -> xr.Dataset:
-    """Lazily and without indexes, since labels can outgrow memory."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", xr.SerializationWarning)  # several fill values, all of them gaps
-        dataset: xr.Dataset = xr.open_dataset(
-            group.store,  # type: ignore[arg-type]
-            engine="zarr",
-            group=group.path or None,
-            consolidated=group.metadata.consolidated_metadata is not None,
-            zarr_format=group.metadata.zarr_format,
-            create_default_indexes=False,
-            decode_timedelta=TIMEDELTAS,
-            cache=False,
-            **options,
-        )
-    for variable in dataset.variables.values():
-        variable.attrs = {k: v for k, v in variable.attrs.items() if not _is_storage_detail(k, v)}
-    return dataset
-
-
-def _is_storage_detail(key: str, value: Any) -> bool:
-    return key.lower().startswith(("_nczarr", "_array_dim")) or (key == "_FillValue" and bool(np.all(value == 0)))
-
-
-def _zero_is_default(array: zarr.Array[Any]) -> bool:
-    """Format 2 cannot tell a fill value of 0 that marks gaps from zarr-python's default, which does not."""
-    return array.metadata.zarr_format == 2 and array.dtype.kind in "biuf" and bool(array.fill_value == 0)
-
-
-def _masked(arrays: Mapping[str, zarr.Array[Any]]) -> dict[str, bool]:
-    return {key: False for key, array in arrays.items() if _zero_is_default(array)}
+def _has_names(array: zarr.Array[Any]) -> bool:
+    return not array.ndim or bool(_dimension_names(array))
 
 
 def _dimension_names(array: zarr.Array[Any]) -> tuple[str, ...] | None:
@@ -221,23 +192,21 @@ def _dimension_names(array: zarr.Array[Any]) -> tuple[str, ...] | None:
     return tuple(names) if names and all(names) else None
 
 
-def _bare_field(key: str, array: zarr.Array[Any], name: str) -> Field:
-    attrs: dict[str, Any] = {k: v for k, v in array.attrs.items() if not _is_storage_detail(k, v)}
-    packing = {k: v for k, v in attrs.items() if k in ATTRIBUTES}
-    if isinstance(packing.get("_FillValue"), str):  # as xarray writes it in format 3
-        packing["_FillValue"] = xr.backends.zarr.FillValueCoder.decode(packing["_FillValue"], array.dtype)
-    if array.metadata.zarr_format == 2 and array.fill_value is not None and not _zero_is_default(array):
-        packing["_FillValue"] = array.fill_value
-    return _field(key, array, _dimension_names(array) or bare_dims(array.ndim), packing, attrs, name)
+def open_location(location: Location) -> xr.Dataset:
+    return open_group(zarr.open_group(location.zarr_store(), mode="r"))
 
 
-def _field(
-    key: str,
-    array: zarr.Array[Any],
-    dims: tuple[str, ...],
-    packing: Mapping[str, Any],
-    attrs: Mapping[str, Any],
-    name: str,
-) -> Field:
-    reader = ZarrReader(array, Packing(array.dtype, packing), name)
-    return Field(key, dims, reader.chunks, reader.dtype, reader, {k: attrs[k] for k in attrs if k not in ATTRIBUTES})
+def open_group(group: zarr.Group) -> xr.Dataset:
+    """A group that this package wrote. It opens lazily and without indexes, since labels can outgrow memory."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", xr.SerializationWarning)  # dates beyond datetime64 become cftime
+        return xr.open_dataset(
+            group.store,  # type: ignore[arg-type]
+            engine="zarr",
+            group=group.path or None,
+            consolidated=group.metadata.consolidated_metadata is not None,
+            zarr_format=group.metadata.zarr_format,
+            create_default_indexes=False,
+            decode_timedelta=decoding.TIMEDELTAS,
+            cache=False,
+        )

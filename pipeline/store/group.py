@@ -1,4 +1,4 @@
-"""Writing a Zarr group that plain xarray opens. The root's metadata comes last, so no part of it opens."""
+"""Writing a Zarr group that plain xarray opens. The root's metadata comes last, so a partial one does not open."""
 
 import json
 import warnings
@@ -16,7 +16,8 @@ from zarr.codecs import ZstdCodec
 from pipeline.core.boxes import Array, Grid
 from pipeline.core.location import Location
 from pipeline.errors import InputError
-from pipeline.labels.selection import are_dates
+from pipeline.sources.cf import are_dates
+from pipeline.sources.source import as_text
 from pipeline.store.sinks import Piece, Sink
 
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
@@ -52,7 +53,7 @@ class ZarrSink(Sink):
         if values.dtype.kind == "m":
             return values.astype("m8[ns]").view(np.int64)
         if self.array.dtype.kind in "OT":
-            text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+            text = as_text(values)
             return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType())
         return values
 
@@ -70,7 +71,7 @@ class GroupWriter:
         attrs: Mapping[str, Any],
         dates: tuple[str, str] | None = None,
     ) -> ZarrSink:
-        """Chunks that an earlier attempt wrote stay in place."""
+        """Writes only the array's metadata, so that chunks from an interrupted run stay in place."""
         assert grid.is_regular
         kind = np.dtype(dtype).kind
         template = zarr.create_array(
@@ -118,7 +119,7 @@ class GroupWriter:
 
 
 def _date_encoding(variable: xr.Variable, whole: bool) -> tuple[str, str]:
-    """Units in which every date is an integer. Labels written in parts cannot be searched for coarser ones."""
+    """Units in which every date is an integer. Labels that are written in parts get the finest, to be safe."""
     sample = (variable if whole else variable[(slice(1),) * variable.ndim]).to_numpy()
     _, units, calendar = encode_cf_datetime(sample, None, variable.encoding.get("calendar"))
     if not whole:
