@@ -1,26 +1,29 @@
 """This process's share of its machine."""
 
-from contextlib import suppress
+import sys
 from functools import cache
-from pathlib import Path
 
 import dask
 import dask.system
 import numpy as np
+import proclimits
 import psutil
 import scipy.linalg  # noqa: F401 - SciPy loads its own BLAS, which the controller must find
 from threadpoolctl import ThreadpoolController
 
 _SHARE = 0.75  # of the memory; the rest is for the page cache and other programs
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def memory_bytes() -> int:
+    """The default `memory_limit`. distributed has such a function, but misses nested cgroups and is slow to import."""
     limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return int(min(limits) * _SHARE)
+    if cgroup := proclimits.get_memory_budget():
+        limits.append(cgroup.limit)
+    if sys.platform != "win32":
+        import resource
+
+        limits += resource.getrlimit(resource.RLIMIT_RSS)
+    return int(min(limit for limit in limits if limit > 0) * _SHARE)
 
 
 def cores() -> int:
@@ -33,9 +36,9 @@ def blas() -> ThreadpoolController:
 
 
 def touch_blas_workspace() -> None:
-    """OpenBLAS's AVX2 kernels can run narrow products at a third of their speed until a wider one has been run.
+    """Run one wide product, which takes under a millisecond.
 
-    The likely cause is prefetching from pages of its workspace that are not mapped yet. Concurrent calls take
-    separate workspaces, so every task does this. It takes under a millisecond.
+    Until then OpenBLAS's AVX2 kernels can run narrow products at a third of their speed, probably because they
+    prefetch from pages of their workspace that are not mapped yet. Each thread has its own, so every task does this.
     """
     np.ones((128, 128), np.float32) @ np.ones((128, 768), np.float32)
