@@ -1,12 +1,12 @@
-"""Work arrays that a thread reuses, because fresh pages cost a third as much as decoding into them."""
+"""Work arrays that a thread reuses. Fresh memory for every block would add a third to the time of decoding it."""
 
 import ctypes
 import math
 import mmap
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -29,7 +29,7 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
 
 
 def _pages(size: int) -> Array:
-    """Straight from the system, so that they go back to it and not into the allocator's heap."""
+    """Large buffers are mapped directly, so that freeing one returns it to the system and not to malloc's heap."""
     if size < 1_000_000 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(size, np.uint8)
     # With headroom, since blocks differ a little in size. Pages that are never touched take no memory.
@@ -40,22 +40,11 @@ def _pages(size: int) -> Array:
 
 
 def release_free_memory() -> None:
-    """glibc keeps what each thread frees, and that would count against the next phase's limit."""
+    """glibc holds on to memory that threads have freed, and it would count against `memory_limit` later."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
-def hold_buffers() -> None:
-    """Reuse buffers for as long as this thread lives."""
-    _thread.held = {}
-
-
-@contextmanager
-def holding_buffers() -> Iterator[None]:
-    """Reuse buffers within this block, on a thread that outlives the work."""
-    before = getattr(_thread, "held", None)
-    _thread.held = {} if before is None else before
-    try:
-        yield
-    finally:
-        _thread.held = before
+def hold_buffers(hold: bool = True) -> None:
+    """Make this thread reuse its buffers from now on, or with False, free them and stop."""
+    _thread.held = {} if hold else None

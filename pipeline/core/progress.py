@@ -1,8 +1,8 @@
 """How the work reports on itself: messages go to the `pipeline` logger, steps to a display."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 
 log = logging.getLogger("pipeline")
@@ -10,10 +10,4 @@ log = logging.getLogger("pipeline")
 # Given a title and a number of steps, yields a function to call after each step.
 Display = Callable[[str, int], AbstractContextManager[Callable[[], None]]]
 
-
-@contextmanager
-def _silent(title: str, steps: int) -> Iterator[Callable[[], None]]:
-    yield lambda: None
-
-
-display: ContextVar[Display] = ContextVar("display", default=_silent)
+display: ContextVar[Display] = ContextVar("display", default=lambda title, steps: nullcontext(lambda: None))

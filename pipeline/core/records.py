@@ -47,27 +47,26 @@ def _rebuild(item: Any, read_array: Callable[[list[int], np.dtype[Any]], Array])
     return _CLASSES[item["class"]](*items) if item["class"] in _CLASSES else tuple(items)
 
 
-def _flatten(value: Any) -> tuple[bytes, list[Array]]:
+def _flatten(value: Any) -> tuple[bytes, list[Array], bytes]:
+    """The outline, the arrays' bytes, and the checksum of both."""
     arrays: list[Array] = []
-    return json.dumps(_outline(value, arrays)).encode(), arrays
+    header = json.dumps(_outline(value, arrays)).encode()
+    checksum = xxhash.xxh3_64(header)
+    for array in arrays:
+        checksum.update(array.data)
+    return header, arrays, checksum.digest()
 
 
 def digest(value: Any) -> str:
-    header, arrays = _flatten(value)
-    checksum = xxhash.xxh3_64(header)
-    for array in arrays:
-        checksum.update(array.data)
-    return checksum.hexdigest()
+    return _flatten(value)[2].hex()
 
 
 def dump(value: Any, file: io.BufferedIOBase) -> None:
-    header, arrays = _flatten(value)
-    checksum = xxhash.xxh3_64(header)
+    header, arrays, checksum = _flatten(value)
     file.write(len(header).to_bytes(8, "little") + header)
     for array in arrays:
-        checksum.update(array.data)
         file.write(array.data)
-    file.write(checksum.digest())
+    file.write(checksum)
 
 
 def load(file: io.BufferedIOBase, size: int) -> Any:
@@ -86,8 +85,8 @@ def load(file: io.BufferedIOBase, size: int) -> Any:
 
     try:
         value = _rebuild(json.loads(header), read_array)
-    except (KeyError, TypeError) as error:
-        raise ValueError("the outline is damaged") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError("its header is unreadable") from error
     if file.read(8) != checksum.digest():
-        raise ValueError("the checksum differs")
+        raise ValueError("its checksum differs")
     return value

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from pipeline.core.memory import Budget
@@ -14,7 +14,7 @@ from pipeline.settings import Resources
 if TYPE_CHECKING:
     from distributed import Client
 
-# The modules for clusters are imported late, since distributed takes a quarter of a second.
+# The modules for clusters are imported late, since importing distributed takes a quarter of a second.
 
 
 @contextmanager
@@ -22,12 +22,10 @@ def open_runtime(resources: Resources) -> Iterator[Runtime]:
     """On the cluster that the settings name, else on the active Client's, else on threads."""
     if resources.workers:
         from pipeline.runtime.cluster import ClusterRuntime
-        from pipeline.runtime.connecting import quiet_dask
         from pipeline.runtime.local_workers import local_cluster
 
-        budget = budget_for(resources)
-        with quiet_dask(), local_cluster(budget.workers, budget.memory_bytes) as (own, workers):
-            yield ClusterRuntime(own, budget, workers)
+        with local_cluster(budget_for(resources)) as (own, workers):
+            yield ClusterRuntime(own, None, workers)
         return
     with _client(resources) as client:
         if client is None:
@@ -50,15 +48,9 @@ def budget_for(resources: Resources) -> Budget:
         return budget_of(client, resources.memory_limit)
 
 
-@contextmanager
-def _client(resources: Resources) -> Iterator["Client | None"]:
-    if not resources.scheduler and "distributed" not in sys.modules:  # without which there is no Client
-        yield None
-        return
-    from pipeline.runtime.connecting import active_client, client_of, quiet_dask
+def _client(resources: Resources) -> AbstractContextManager["Client | None"]:
+    if not resources.scheduler and "distributed" not in sys.modules:  # so no Client can be active
+        return nullcontext()
+    from pipeline.runtime.connecting import connected
 
-    if resources.scheduler:
-        with quiet_dask(), client_of(resources.scheduler) as client:
-            yield client
-    else:
-        yield active_client()
+    return connected(resources.scheduler)

@@ -28,19 +28,25 @@ _DASK_CONNECT_SECONDS = 30
 _WORKER_SHARE = 0.75  # of a worker's own limit, since Dask pauses it at 80%
 
 
-def active_client() -> distributed.Client | None:
+@contextmanager
+def connected(scheduler: str | None) -> Iterator[distributed.Client | None]:
+    """A Client of the scheduler at this address or in this file, or else the active Client, if there is one."""
+    if scheduler:
+        with quiet_dask(), _new_client(scheduler) as client:
+            yield client
+        return
     try:
-        client: distributed.Client = distributed.default_client()
+        active = distributed.default_client()
     except ValueError:
-        return None
-    if client.asynchronous:
+        active = None
+    if active and active.asynchronous:
         raise SettingsError("The active Client is asynchronous. Give its address as scheduler instead.")
-    return client
+    yield active
 
 
 @contextmanager
 def quiet_dask() -> Iterator[None]:
-    """Dask logs with tracebacks what this package explains in a line. Its debug level is left alone."""
+    """Silence Dask's tracebacks of errors that this package explains itself, unless its log level is DEBUG."""
     loggers = map(logging.getLogger, ("distributed", "distributed.client"))  # those that Dask gives a level
     levels = {logger: logger.level for logger in loggers if logger.level != logging.DEBUG}
     for logger in levels:
@@ -52,8 +58,7 @@ def quiet_dask() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def client_of(scheduler: str) -> distributed.Client:
-    """`scheduler` is an address or a scheduler file."""
+def _new_client(scheduler: str) -> distributed.Client:
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     seconds = CONNECT_SECONDS if seconds == _DASK_CONNECT_SECONDS else seconds
     is_address = "://" in scheduler or re.fullmatch(r"[^/\\]+:\d+", scheduler)
@@ -101,7 +106,7 @@ def ask_workers(client: distributed.Client, function: Callable[..., Any], *argum
 
 
 def check_package(client: distributed.Client) -> None:
-    """The question names only the standard library, so that it can be asked where this package is missing."""
+    """Raise unless all run this version. Only the standard library is sent, since they may lack this package."""
     question = (pkgutil.resolve_name, "pipeline:__version__")
     answers = {f"The worker {address}": answer for address, answer in ask_workers(client, *question).items()}
     try:

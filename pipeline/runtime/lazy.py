@@ -13,25 +13,18 @@ from pipeline.sources.arrays import DaskReader
 from pipeline.sources.source import Field
 
 
-class _Guarded:
-    def __init__(self, function: Callable[..., Array]) -> None:
-        self.function = function
-
-    def __call__(self, template: Array, *blocks: Any, block_id: Sequence[int] = ()) -> Array:
-        with storage_errors(), np.errstate(all="ignore"):
-            return self.function(tuple(block_id), *blocks)
-
-
 def by_place(name: str, function: Callable[..., Array], grid: Grid, dtype: DTypeLike, *arrays: Any) -> Any:
     """The array whose box at `place` is `function(place, *blocks)`, the blocks being those of `arrays` there."""
     import dask.array as da
 
+    def guarded(template: Array, *blocks: Any, block_id: Sequence[int] = ()) -> Array:
+        with storage_errors(), np.errstate(all="ignore"):
+            return function(tuple(block_id), *blocks)
+
     chunks = tuple(axis.lengths() for axis in grid.axes)
     meta = np.empty((0,) * len(chunks), dtype)
     template = da.empty(grid.counts, chunks=1, dtype=np.int8)  # gives the blocks their places
-    return da.map_blocks(
-        _Guarded(function), template, *arrays, chunks=chunks, meta=meta, name=f"{name}-{uuid.uuid4().hex}"
-    )
+    return da.map_blocks(guarded, template, *arrays, chunks=chunks, meta=meta, name=f"{name}-{uuid.uuid4().hex}")
 
 
 def as_dask(field: Field, grid: Grid) -> Any:

@@ -9,14 +9,17 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import dask
 import distributed
 
+from pipeline.core.memory import Budget
 from pipeline.core.progress import log
 from pipeline.errors import ResourceError
+from pipeline.runtime.connecting import quiet_dask, workers_of
 
 _LOOPBACK = "127.0.0.1"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -24,10 +27,10 @@ _SPILL_SHARE = 0.85  # of the memory limit
 
 
 class LocalWorkers:
-    def __init__(self, address: str, count: int, memory_bytes: int) -> None:
-        self._command = [sys.executable, "-P", "-m", __name__, address, str(memory_bytes)]
+    def __init__(self, address: str, budget: Budget) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, address, str(budget.memory_bytes)]
         self._processes: list[subprocess.Popen[bytes]] = []
-        self.count, self.losses = count, 0
+        self.budget, self.losses = budget, 0
 
     def _start(self) -> subprocess.Popen[bytes]:
         environment = os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -45,7 +48,7 @@ class LocalWorkers:
             self.losses += 1
             self._processes.remove(process)
             process.communicate()
-        while len(self._processes) < self.count:
+        while len(self._processes) < self.budget.workers:
             self._processes.append(self._start())
 
     def close(self) -> None:
@@ -56,21 +59,26 @@ class LocalWorkers:
 
 
 @contextmanager
-def local_cluster(count: int, memory_bytes: int) -> Iterator[tuple[distributed.Client, LocalWorkers]]:
+def local_cluster(budget: Budget) -> Iterator[tuple[distributed.Client, LocalWorkers]]:
     with (
+        quiet_dask(),
         distributed.LocalCluster(
             n_workers=0,
             host=_LOOPBACK,
             protocol="tcp",
             dashboard_address=f"{_LOOPBACK}:0",
             silence_logs=False,
-            scheduler_kwargs={"worker_ttl": "1 day"},  # a long LAPACK call here keeps the scheduler from listening
+            scheduler_kwargs={"worker_ttl": "1 day"},  # during a long LAPACK call the scheduler hears no worker
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
-        workers = LocalWorkers(cluster.scheduler_address, count, memory_bytes)
+        workers = LocalWorkers(cluster.scheduler_address, budget)
         try:
-            workers.replenish()
+            while len(workers_of(client)) < budget.workers:
+                workers.replenish()
+                if workers.losses > 2 * budget.workers:
+                    raise ResourceError("The local workers die as they start. Check the memory, or ask for fewer.")
+                time.sleep(0.02)
             yield client, workers
         finally:
             workers.close()

@@ -2,19 +2,20 @@
 
 import threading
 import uuid
-from collections import Counter
-from contextlib import ExitStack
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import distributed
 
 import pipeline
 from pipeline.core import records
+from pipeline.core.buffers import hold_buffers
 from pipeline.core.location import Location, storage_errors
 from pipeline.errors import PipelineError, ResourceError
 from pipeline.runtime import machine
+from pipeline.runtime.segments import Check
 
 _SHARE_IT = "Use a shared file system that has the same path everywhere, or an object store."
 
@@ -35,92 +36,71 @@ class Needs(NamedTuple):
 
     version: str
     inputs: tuple[tuple[Location, str], ...] = ()  # each with the client's glimpse of it
-    markers: tuple[
-        tuple[str, Location, Location], ...
-    ] = ()  # a setting, its place, and a file that the client put there
-
-    def unmet(self) -> str | None:
-        """The rest of a sentence that starts with this worker."""
-        if pipeline.__version__ != self.version:
-            return f"has pca-pipeline {pipeline.__version__}, not {self.version}. Install the same version everywhere."
-        try:
-            with storage_errors():
-                for location, seen in self.inputs:
-                    if glimpse(location) != seen:
-                        return f"cannot see the input {location}, or sees something else there. {_SHARE_IT}"
-                for role, place, marker in self.markers:
-                    if not marker.exists():
-                        return (
-                            f"cannot see the {role} {place}. Set {role} to a place that the workers share. {_SHARE_IT}"
-                        )
-                    reply = marker.parent / f"{marker.name}-{uuid.uuid4().hex}"
-                    reply.write(b"")
-                    reply.fs.rm_file(reply.path)
-        except PipelineError as error:
-            return f"cannot use the input, output or scratch. {error}"
-        return None
+    markers: tuple[tuple[str, Location], ...] = ()  # a setting, and a file that the client put in its folder
 
 
-class _Process:
-    """The folds that run in this process."""
-
-    def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.running: Counter[tuple[str, str]] = Counter()  # by worker and pass
-        self.approved: Needs | None = None
-        self.blas_limit = ExitStack()
-
-    def on(self, worker: str) -> int:
-        return sum(count for (each, _), count in self.running.items() if each == worker)
-
-
-_process = _Process()
-_task: ContextVar[tuple[distributed.Worker, Any]] = ContextVar("task")
+_approved: list[Needs] = []  # the last that this process was found to meet
+_running: list[tuple[str, str]] = []  # the worker and the pass of each fold in this process
+_running_changed = threading.Condition()
+_blas_limit = ExitStack()
 
 
 def unmet(needs: Needs) -> str | None:
-    if _process.approved != needs:
-        if fault := needs.unmet():
-            return fault
-        _process.approved = needs
+    """What this worker lacks, as the rest of a sentence that starts with its name."""
+    if needs in _approved:
+        return None
+    if pipeline.__version__ != needs.version:
+        return f"has pca-pipeline {pipeline.__version__}, not {needs.version}. Install the same version everywhere."
+    try:
+        with storage_errors():
+            for location, seen in needs.inputs:
+                if glimpse(location) != seen:
+                    return f"cannot see the input {location}, or sees something else there. {_SHARE_IT}"
+            for role, marker in needs.markers:
+                if not marker.exists():
+                    return f"cannot see the {role} {marker.parent}. Set {role} to a place that is shared. {_SHARE_IT}"
+                reply = marker.parent / f"{marker.name}-{uuid.uuid4().hex}"
+                reply.write(b"")
+                reply.fs.rm_file(reply.path)
+    except PipelineError as error:
+        return f"cannot use the input, output or scratch. {error}"
+    _approved[:] = [needs]
     return None
 
 
-def folds_running(name: str) -> int:
-    with _process.changed:
-        return sum(count for (_, each), count in _process.running.items() if each == name)
+def is_running(name: str) -> bool:
+    with _running_changed:
+        return any(each == name for _, each in _running)
 
 
-class WorkerGate(NamedTuple):
-    name: str  # of the pass
-    folds: int  # at once in one worker
-    needs: Needs
+@contextmanager
+def turn(name: str, folds: int, needs: Needs) -> Iterator[Check]:
+    """Around one fold of the pass `name`. It waits until its worker runs fewer than `folds` others."""
+    worker = distributed.get_worker()
+    key = worker.get_current_task()
 
-    def __enter__(self) -> None:
-        worker = distributed.get_worker()
-        _task.set((worker, worker.get_current_task()))
-        if fault := unmet(self.needs):  # of a worker that joined after the first check
-            raise ResourceError(f"The worker {worker.address} {fault}")
-        with _process.changed:
-            while _process.on(worker.id) >= self.folds:
-                _process.changed.wait(0.2)
-                self.check()
-            if not _process.running:  # threads that the memory leaves idle go to BLAS
-                _process.blas_limit.enter_context(
-                    machine.blas().limit(limits=max(1, worker.state.nthreads // self.folds))
-                )
-            _process.running[worker.id, self.name] += 1
-
-    def __exit__(self, *error: Any) -> None:
-        with _process.changed:
-            _process.running -= Counter({(_task.get()[0].id, self.name): 1})
-            if not _process.running:
-                _process.blas_limit.close()
-            _process.changed.notify_all()
-
-    def check(self) -> None:
-        """Dask cannot stop a running task. It marks it, also when the client has died."""
-        worker, key = _task.get()
+    def check() -> None:
+        # Dask cannot stop a running task. It only marks it as cancelled, also when the client has died.
         task = worker.state.tasks.get(key)
         if task is None or task.state == "cancelled" or worker.status.name in ("closing", "closed", "failed"):
             raise distributed.Reschedule  # unlike an error, harmless if the task is wanted again by now
+
+    if fault := unmet(needs):  # the worker may have joined after the client's own check
+        raise ResourceError(f"The worker {worker.address} {fault}")
+    with _running_changed:
+        while sum(each == worker.id for each, _ in _running) >= folds:
+            _running_changed.wait(0.2)
+            check()
+        if not _running:  # threads for which there is no memory to fold are given to BLAS
+            _blas_limit.enter_context(machine.blas().limit(limits=max(1, worker.state.nthreads // folds)))
+        _running.append((worker.id, name))
+    try:
+        hold_buffers()
+        yield check
+    finally:
+        hold_buffers(False)  # the worker's thread goes on to other people's tasks
+        with _running_changed:
+            _running.remove((worker.id, name))
+            if not _running:
+                _blas_limit.close()
+            _running_changed.notify_all()

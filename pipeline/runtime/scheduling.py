@@ -8,6 +8,7 @@ from pipeline.core.location import Location
 from pipeline.core.memory import Budget
 from pipeline.core.progress import log
 from pipeline.runtime.jobs import Job, Partial
+from pipeline.runtime.segments import count_saved, warn_of_damage
 from pipeline.store.checkpoints import Checkpoints
 
 
@@ -22,13 +23,13 @@ class Runtime(ABC):
         """Raise unless the tasks can read the inputs and share the writable folders, named by their roles."""
 
     def run(self, job: Job[Partial], title: str, name: str) -> Partial:
-        """Fold every segment and merge the partials. `name` must tell this pass from any other of the run."""
+        """Fold every segment and merge the partials. `name` must be unique among the passes of the run."""
         checkpoints = self.checkpoints.within("segments").within(name)
-        saved = frozenset(each for each in checkpoints.names() if "." not in each)
-        if saved:
+        if saved := count_saved(checkpoints):
             total = len(job.scan.segments(job.partial_bytes))
-            log.info("%s: resuming with %d of %d segments done", title, len(saved), total)
+            log.info("%s: resuming with %d of %d segments done", title, saved, total)
         partial: Partial = self._execute(job, title, checkpoints, saved)
+        warn_of_damage(checkpoints, title)
         return partial
 
     def once(self, name: str, compute: Callable[[], Any]) -> Any:
@@ -40,10 +41,10 @@ class Runtime(ABC):
         return value
 
     def save(self, name: str, value: Any) -> None:
-        """Keep a value in place of the segments that led to it."""
+        """Checkpoint a value, and remove the checkpoints of the segments that it was made from."""
         self.check_lock()
         self.checkpoints.save(name, value)
         self.checkpoints.within("segments").clear()
 
     @abstractmethod
-    def _execute(self, job: Job[Any], title: str, checkpoints: Checkpoints, saved: frozenset[str]) -> Any: ...
+    def _execute(self, job: Job[Any], title: str, checkpoints: Checkpoints, saved: int) -> Any: ...

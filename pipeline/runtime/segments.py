@@ -2,45 +2,32 @@
 
 import copy
 import time
-from collections.abc import Generator, Sequence
+import warnings
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from contextvars import copy_context
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
 from pipeline.core.boxes import shape_of
-from pipeline.core.buffers import buffer, hold_buffers, holding_buffers
+from pipeline.core.buffers import buffer, hold_buffers
 from pipeline.core.location import storage_errors
-from pipeline.runtime.jobs import Block, Job, Part
+from pipeline.errors import PipelineWarning
+from pipeline.runtime.jobs import Block, Job, Part, Scan
 from pipeline.runtime.machine import touch_blas_workspace
 from pipeline.sources.arrays import DaskReader, NumpyReader
 from pipeline.store.checkpoints import Checkpoints
 
 Graph = dict[Any, Any]
+Check = Callable[[], None]  # raises if the pass has been cancelled
 Reads = Generator[tuple[int, list[Block]], None, None]
 
-_FREE_BYTES = 4_000_000  # of a partial that is always saved
+_ALWAYS_SAVED_BYTES = 4_000_000
 _FOLD_SECONDS_PER_BYTE = 25e-9  # 25 times as long as writing a byte takes
-
-
-class Cancelled(Exception):
-    pass
-
-
-class Gate(Protocol):
-    """The scheduler's hold on its running tasks."""
-
-    def __enter__(self) -> object:
-        """Wait until this process has memory for one more fold."""
-
-    def __exit__(self, *error: Any) -> None: ...
-
-    def check(self) -> None:
-        """Raise Cancelled if the pass has been given up."""
+_DAMAGED = "damaged"
 
 
 class Work(NamedTuple):
@@ -48,31 +35,47 @@ class Work(NamedTuple):
 
     job: Job[Any]
     checkpoints: Checkpoints
-    saved: frozenset[str]  # segments that an earlier run finished
-    gate: Gate
-    may_repeat: bool = False  # a lost worker may have finished any of the others
+    may_be_saved: bool  # whether a task should look for its checkpoint first
+    turn: Callable[[], AbstractContextManager[Check]]  # waits until this process has memory for one more fold
 
 
 def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
     name = f"{segment.start}-{segment.stop}"
-    with work.gate, storage_errors():
-        if (work.may_repeat or name in work.saved) and (saved := work.checkpoints.load(name)):
-            return saved.value
+    with work.turn() as check, storage_errors():
+        try:
+            if work.may_be_saved and (saved := work.checkpoints.read(name)):
+                return saved.value
+        except ValueError:  # a warning on a worker would not reach the user, so the client is left a note
+            work.checkpoints.within(_DAMAGED).save(name, None)
         touch_blas_workspace()
         start = time.monotonic()
-        # NaN and overflow are found by looking, and are reported with their labels.
-        with holding_buffers(), np.errstate(all="ignore"), closing(_reads(work, segment, supplied)) as reads:
+        # NumPy's warnings are off because the jobs look for NaN and overflow, and report them with their labels.
+        with np.errstate(all="ignore"), closing(_reads(work.job.scan, segment, supplied, check)) as reads:
             partial = work.job.fold(reads)
-        work.gate.check()
+        check()
         if _worth_saving(work.job, time.monotonic() - start):
             work.checkpoints.save(name, partial)
         return partial
 
 
+def count_saved(checkpoints: Checkpoints) -> int:
+    return sum(name.replace("-", "").isdigit() for name in checkpoints.names())
+
+
+def warn_of_damage(checkpoints: Checkpoints, title: str) -> None:
+    notes = checkpoints.within(_DAMAGED)
+    if count := count_saved(notes):
+        notes.clear()
+        message = (
+            f"Checkpoints in {checkpoints.folder} were damaged, so {count} of the segments of {title!r} ran again."
+        )
+        warnings.warn(message, PipelineWarning, stacklevel=2)
+
+
 def _worth_saving(job: Job[Any], fold_seconds: float) -> bool:
     """Saving the large partials of a quick iteration would cost more than a crash can."""
     size = job.partial_bytes
-    return not job.repeats or size <= _FREE_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
+    return not job.repeats or size <= _ALWAYS_SAVED_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
 
 
 def merge_partials(work: Work, first: Any, second: Any) -> Any:
@@ -80,11 +83,9 @@ def merge_partials(work: Work, first: Any, second: Any) -> Any:
         return work.job.merge(first, second)
 
 
-def _reads(work: Work, segment: range, supplied: Sequence[Any]) -> Reads:
-    scan = work.job.scan
-
+def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) -> Reads:
     def read(number: int, slot: int = 0) -> tuple[int, list[Block]]:
-        work.gate.check()
+        check()
         blocks, given = [], iter(supplied)
         for part, place in scan.places(number):
             field, grid = scan.parts[part]
@@ -102,11 +103,10 @@ def _reads(work: Work, segment: range, supplied: Sequence[Any]) -> Reads:
     if len(segment) == 1 or not any(part.field.reader.cost.remote for part in scan.parts):
         yield from map(read, segment)
         return
-    with ThreadPoolExecutor(1, initializer=hold_buffers) as ahead:
-        task = copy_context()  # by which the gate knows whose read it is
-        pending = ahead.submit(task.run, read, segment[0], segment[0] % 2)
+    with ThreadPoolExecutor(1, initializer=hold_buffers) as ahead:  # fetches a block while the last is folded
+        pending = ahead.submit(read, segment[0], segment[0] % 2)
         for number in segment[1:]:
-            current, pending = pending.result(), ahead.submit(task.run, read, number, number % 2)
+            current, pending = pending.result(), ahead.submit(read, number, number % 2)
             yield current
         yield pending.result()
 
@@ -115,20 +115,14 @@ class _Supplied(NumpyReader):
     """Stands in for a reader whose blocks reach the task through the graph."""
 
 
-class SegmentTasks(NamedTuple):
-    job: Job[Any]  # to be put into a Work at the graph's `work_key`
-    graph: Graph
-    keys: list[tuple[str, int]]  # in order
-
-
-def segment_tasks(job: Job[Any], name: str, work_key: str, ship_arrays: bool) -> SegmentTasks:
-    """One task a segment, which reads its own chunks.
+def segment_tasks(work: Work, name: str, ship_arrays: bool) -> tuple[Graph, list[tuple[str, int]]]:
+    """A graph with `work` under the key `name`, and the keys of its tasks: one a segment, which reads its own chunks.
 
     A Dask array instead feeds its blocks through the graph, one to a task. With `ship_arrays` so does an
     array in memory, since otherwise every worker would be sent all of it.
     """
     graph: Graph = {}
-    parts, feeds = list(job.scan.parts), {}
+    parts, feeds = list(work.job.scan.parts), {}
     for number, (field, grid) in enumerate(parts):
         reader = field.reader
         if isinstance(reader, DaskReader) or (ship_arrays and isinstance(reader, NumpyReader)):
@@ -142,12 +136,12 @@ def segment_tasks(job: Job[Any], name: str, work_key: str, ship_arrays: bool) ->
             graph.update(array.__dask_graph__())
             feeds[number] = array.name
             parts[number] = Part(replace(field, reader=_Supplied(np.empty(0))), grid)
-    scan = replace(job.scan, parts=tuple(parts))
-    job = copy.copy(job)
-    job.scan = scan
+    job = copy.copy(work.job)
+    job.scan = scan = replace(job.scan, parts=tuple(parts))
+    graph[name] = DataNode(name, work._replace(job=job))
     segments = [range(i, i + 1) for i in range(scan.count)] if feeds else scan.segments(job.partial_bytes)
-    keys = [(name, number) for number in range(len(segments))]
+    keys = [(f"fold-{name}", number) for number in range(len(segments))]
     for key, segment in zip(keys, segments, strict=True):
         fed = [TaskRef((feeds[part], *place)) for part, place in scan.places(segment[0]) if part in feeds]
-        graph[key] = Task(key, fold_segment, TaskRef(work_key), segment, *fed)
-    return SegmentTasks(job, graph, keys)
+        graph[key] = Task(key, fold_segment, TaskRef(name), segment, *fed)
+    return graph, keys

@@ -1,11 +1,13 @@
 """Named values that outlive a crash."""
 
 import io
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pipeline.core import records
 from pipeline.core.location import Location
+from pipeline.errors import PipelineWarning
 
 
 class Saved(NamedTuple):
@@ -14,7 +16,7 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Checkpoints:
-    folder: Location | None = None  # none: nothing is kept
+    folder: Location | None = None  # None: nothing is kept
 
     def within(self, name: str) -> "Checkpoints":
         return Checkpoints(self.folder and self.folder / name)
@@ -23,7 +25,16 @@ class Checkpoints:
         return set(self.folder.children()) if self.folder else set()
 
     def load(self, name: str) -> Saved | None:
-        """A checkpoint that is missing or torn is work to do again, and no error."""
+        """None if the checkpoint is missing or, with a warning, damaged."""
+        try:
+            return self.read(name)
+        except ValueError as error:
+            message = f"The checkpoint {self.folder}/{name} is damaged ({error}), so the step {name!r} is done again."
+            warnings.warn(message, PipelineWarning, stacklevel=2)
+            return None
+
+    def read(self, name: str) -> Saved | None:
+        """Like `load`, but raises ValueError for a damaged one."""
         if self.folder is None:
             return None
         location = self.folder / name
@@ -33,7 +44,7 @@ class Checkpoints:
                 return Saved(records.load(io.BytesIO(data), len(data)))
             with location.fs.open(location.path, "rb") as file:
                 return Saved(records.load(file, file.size))
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError:
             return None
 
     def save(self, name: str, value: Any) -> None:

@@ -3,11 +3,10 @@
 import json
 import os
 import socket
-import threading
 import time
 import uuid
-from abc import ABC, abstractmethod
-from contextlib import suppress
+from abc import abstractmethod
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +16,15 @@ import psutil
 from pipeline.core.location import Location, storage_errors
 from pipeline.core.progress import log
 from pipeline.errors import StorageError
-from pipeline.store.durability import boot
+from pipeline.store.durability import boot, repeating
 
 LOCK = "lock"
 BEAT_SECONDS = 2.0
 LEASE_SECONDS = 30.0
 
 
-class LockLostError(StorageError):
-    """The work in progress may belong to another run now, so it must be left alone."""
-
-
-class Lock(ABC):
-    """Lies in a folder, which goes with it if it holds nothing else."""
+class Lock(AbstractContextManager[None]):
+    """Kept in `folder`. Releasing it also removes that folder, if it is empty."""
 
     def __init__(self, folder: Location, output: Location) -> None:
         self.folder, self.output = folder, output
@@ -39,17 +34,11 @@ class Lock(ABC):
         return (_FileLock if folder.is_local else _Lease)(folder, output)
 
     @abstractmethod
-    def __enter__(self) -> None: ...
-
-    @abstractmethod
-    def __exit__(self, *error: Any) -> None: ...
-
-    @abstractmethod
     def is_held(self) -> bool: ...
 
     def check(self) -> None:
         if not self.is_held():
-            raise LockLostError(
+            raise StorageError(
                 f"This run has lost its lock on {self.output}: another run took over, or {self.folder} was removed. "
                 "Run the same command again."
             )
@@ -66,7 +55,7 @@ class _FileLock(Lock):
         try:
             self._lock.acquire()
             self._identity = self._file.stat()
-        except (filelock.Timeout, FileNotFoundError):  # the latter: its holder is just removing it
+        except (filelock.Timeout, FileNotFoundError):  # the file is missing while its holder releases it
             self._lock.release()
             raise self._taken() from None
 
@@ -88,9 +77,9 @@ class _FileLock(Lock):
 class _Lease(Lock):
     """The lease belongs to the highest-numbered claim. A claim is created once and never rewritten.
 
-    Its holder keeps changing a second object. Another run waits for that to stand still, timing it by its
-    own clock, and then claims the next number. So no clocks need agree, and a holder that wakes from a
-    pause cannot win the lease back.
+    Its holder keeps rewriting a second object, the beat. Another run takes over by claiming the next number, once it
+    has seen no beat for LEASE_SECONDS of its own clock. So the machines' clocks need not agree, and a holder that
+    wakes from a pause cannot win the lease back.
     """
 
     def __enter__(self) -> None:
@@ -102,9 +91,8 @@ class _Lease(Lock):
         self._claim()
         if not self.is_held():
             raise self._taken()
-        self._stopped = threading.Event()
-        self._heart = threading.Thread(target=self._keep_beating, name="pca-lease", daemon=True)
-        self._heart.start()
+        self._beating = ExitStack()
+        self._beating.enter_context(repeating(BEAT_SECONDS, self._beat))
 
     def _last_number(self) -> int:
         return max((int(name) for name in self._claims.children() if name.isdigit()), default=0)
@@ -134,29 +122,22 @@ class _Lease(Lock):
             if self._read(self._number) is None:  # no conditional writes here: the last writer holds the lease
                 claim.write(self._record)
 
-    def _beat(self) -> None:
-        (self._claims / f"{self._number}.beat").write(uuid.uuid4().hex.encode())
-
-    def _keep_beating(self) -> None:
-        while not self._stopped.wait(BEAT_SECONDS):
-            with suppress(StorageError), storage_errors():  # an outage may pass before anyone takes over
-                if not self.is_held():
-                    return
-                self._beat()
+    def _beat(self, _: object) -> None:
+        if self.is_held():
+            (self._claims / f"{self._number}.beat").write(uuid.uuid4().hex.encode())
 
     def is_held(self) -> bool:
         return self._last_number() == self._number and self._read(self._number) == self._record
 
     def __exit__(self, *error: Any) -> None:
-        self._stopped.set()
-        self._heart.join(BEAT_SECONDS)
-        with suppress(StorageError), storage_errors():  # it expires by itself
+        self._beating.close()
+        with suppress(StorageError), storage_errors():  # a lease that cannot be removed expires
             if self.is_held():
                 self._claims.remove()
 
 
 def _processes() -> str:
-    """Names the processes that share our process ids, which containers on one machine do not."""
+    """An ID of the space in which our process ID is valid. Containers on one machine each have their own."""
     namespace = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {boot()} {namespace.readlink() if namespace.is_symlink() else ''}"
 

@@ -1,14 +1,15 @@
 """Reading a result that a later run may replace.
 
 A loaded result reads its chunks only when they are needed. After an overwrite those would be another result's,
-so every read is followed by a look at the root metadata, which goes first and differs for every result.
+so every read is followed by a check of the root metadata. That differs for every result, and is removed first.
 """
 
+import asyncio
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import xxhash
-from zarr.core.buffer import Buffer, default_buffer_prototype
+from zarr.core.buffer import Buffer
 from zarr.storage import WrapperStore
 
 from pipeline.core.boxes import Array, Index
@@ -35,9 +36,6 @@ class Pin:
             root = (self.location / _ROOT).read()
         except FileNotFoundError:
             root = b""
-        self.compare(root)
-
-    def compare(self, root: bytes) -> None:
         if xxhash.xxh3_64_intdigest(root) != self.digest:
             raise StorageError(
                 f"The result {self.location} has been replaced or removed since it was opened. Load it again."
@@ -47,7 +45,7 @@ class Pin:
         return _PinnedStore(self.location.zarr_store(), self)
 
     def field(self, field: Field) -> Field:
-        """For a field on the plain store, where chunks decode straight into their block."""
+        """The same check for a field that is read by this package's own reader, and not through `store`."""
         return replace(field, reader=_PinnedReader(field.reader, self))
 
 
@@ -62,8 +60,7 @@ class _PinnedStore(WrapperStore[Any]):
     async def get(self, key: str, *arguments: Any, **options: Any) -> Buffer | None:
         value: Buffer | None = await self._store.get(key, *arguments, **options)
         if not key.endswith((_ROOT, ".zattrs", ".zgroup", ".zarray", ".zmetadata")):
-            root = await self._store.get(_ROOT, default_buffer_prototype())
-            self.pin.compare(b"" if root is None else root.to_bytes())
+            await asyncio.to_thread(self.pin.check)
         return value
 
 

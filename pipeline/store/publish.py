@@ -11,36 +11,32 @@ from pipeline.store.durability import flush, flush_all
 from pipeline.store.group import WRITER
 
 _ROOT = "zarr.json"
-PARTS_MARKER = "_pca-pipeline"  # an empty file that is to a folder of Parquet parts what its root is to Zarr
+PARTS_MARKER = "_pca-pipeline"  # an empty file, written last, that marks a folder of Parquet parts as whole
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
 _COPIES_AT_ONCE = 256
 _ZARR_DRAFT = re.compile(r".*\.[0-9a-f]{32}\.(partial|draft)")
 
 
-def check_apart(place: Location, role: str, inputs: Iterable[Location]) -> None:
-    for each in inputs:
-        if place.holds(each) or each.holds(place):
-            raise SettingsError(f"The {role} {place} overlaps the input {each}. Choose a path outside it.")
-
-
-def check_writable(place: Location, role: str) -> None:
+def check_place(place: Location, role: str, inputs: Iterable[Location]) -> None:
+    """Raise unless the run can write and remove files there without harm."""
     if place.is_web:
         raise SettingsError(f"The {role} {place} is on a web server, which is read-only. Choose a disk or a bucket.")
     if not place.is_local and set(place.url) & set("*?["):  # fsspec would remove whatever matches
         raise SettingsError(f"The {role} {place} must not hold a query or any of * ? [. Choose another name.")
+    for each in inputs:
+        if place.holds(each) or each.holds(place):
+            raise SettingsError(f"The {role} {place} overlaps the input {each}. Choose a path outside it.")
 
 
 def check_free(output: Location, overwrite: bool) -> None:
     if _is_vacant(output):
         return
     if not is_result(output):
-        raise _foreign(output)
+        raise StorageError(
+            f"{output} exists and is no result of pca-pipeline, so it is never replaced. Choose another."
+        )
     if not overwrite:
         raise StorageError(f"The output {output} already exists. Set overwrite (--overwrite), or choose another.")
-
-
-def _foreign(output: Location) -> StorageError:
-    return StorageError(f"{output} exists and is no result of pca-pipeline, so it is never replaced. Choose another.")
 
 
 def _is_vacant(output: Location) -> bool:
@@ -52,7 +48,7 @@ def _is_vacant(output: Location) -> bool:
 
 
 def _root_of(folder: Location) -> str | None:
-    """The file that makes a folder whole."""
+    """The name of the file that marks this folder as whole, if it has one."""
     return next((name for name in (_ROOT, PARTS_MARKER) if (folder / name).exists()), None)
 
 
@@ -71,7 +67,7 @@ def is_result(output: Location) -> bool:
 
 
 def seal(staged: Location) -> None:
-    """Drop what killed writers left half written, and see the rest onto the disk."""
+    """Remove the half-written files of killed writers, and flush the rest to the disk."""
     if staged.is_local:
         paths = [Path(staged.path)]
         for path in list(paths[0].rglob("*")):
@@ -83,9 +79,9 @@ def seal(staged: Location) -> None:
 
 
 def publish(staged: Location, output: Location, names: Collection[str], check_lock: Callable[[], None]) -> None:
-    """Safe to repeat from any point. `names` are those at the top of the old result and the new."""
+    """Safe to run again after a kill at any point. `names` lists the top level of the old result and of the new."""
     root = _root_of(staged)
-    if root is None and not _is_file(staged):
+    if root is None and not _is_file(staged):  # already moved
         return
     # Between a kill and the rerun, someone may have put something else there.
     half_copied = not output.is_local and not _root_of(output) and set(output.children()) <= set(names)
@@ -103,7 +99,7 @@ def publish(staged: Location, output: Location, names: Collection[str], check_lo
 
 
 def _rename(new: Path, target: Path) -> None:
-    """The old result ends up beside the new one's place, to be removed with it."""
+    """The old result is moved into the workspace, and is removed with that."""
     if target.exists() and not (new.is_file() and target.is_file()):
         replaced = new.with_name("replaced")
         Location.of(replaced).remove()
@@ -113,7 +109,7 @@ def _rename(new: Path, target: Path) -> None:
 
 
 def _copy(staged: Location, root: str, output: Location, check_lock: Callable[[], None]) -> None:
-    """Only one key changes at a time, so the output has no root metadata while the others do."""
+    """A bucket cannot swap folders, so the root file is removed first and copied last: a mixture never opens."""
     fs, source, target = output.fs, staged.path, output.path
     if old_root := _root_of(output):
         fs.rm_file(f"{target}/{old_root}")

@@ -1,7 +1,7 @@
 """An array in scratch that is written in one set of boxes and read in another.
 
 Each written box is one uncompressed file, laid out so that the part wanted by each read box is one run of
-bytes. Files then number as the written boxes, however finely the two grids cross.
+bytes. So there are only as many files as written boxes, however finely the two grids cut each other.
 """
 
 import math
@@ -68,7 +68,7 @@ class Spool(Sink, Reader):
         return out
 
     def _start(self, written: Box, within: Any) -> int:
-        """Parts are stored in C order, so those before this one fill a slab, then a row, and so on."""
+        """The offset of a part in its file. Parts are stored in C order, so each axis adds those before it there."""
         shape, part = shape_of(written), [length(run) for run in within]
         before = (math.prod(part[:i]) * run.start * math.prod(shape[i + 1 :]) for i, run in enumerate(within))
         return int(sum(before)) * self.dtype.itemsize
@@ -88,7 +88,7 @@ def _read_run(file: Location, start: int, part: Array) -> None:
 
 
 class ScratchLostError(StorageError):
-    """The checkpoints vouch for data that is gone, so they must go too."""
+    """Checkpoints record this data as written, so they have to be removed as well."""
 
 
 def _lost(file: Location) -> ScratchLostError:

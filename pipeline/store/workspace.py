@@ -1,4 +1,4 @@
-"""A run's temporary files, from the lock to the published result.
+"""A run's temporary files, from taking the lock to publishing the result.
 
     OUTPUT.partial/lock                   held while a run lives
     OUTPUT.partial/publishing             names a result that is whole and on its way to OUTPUT
@@ -6,8 +6,8 @@
     OUTPUT.partial/KEY/EFFORT/result      the result under construction
     OUTPUT.partial/KEY/scratch/EFFORT     checkpoints and spools, unless the setting `scratch` moves them
 
-KEY is a digest of the input's fingerprint and of the mathematics, so other work is never picked up.
-EFFORT is drawn anew whenever the work starts from nothing. A task that outlives its run therefore writes
+KEY is a digest of the input's fingerprint and of the mathematical settings, so other work is never picked up.
+EFFORT is a random name, drawn whenever the work starts from nothing. A task that outlives its run therefore writes
 either what the rerun would write, or to a folder that nobody reads.
 """
 
@@ -16,6 +16,7 @@ import os
 import shutil
 import tempfile
 import uuid
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -25,12 +26,12 @@ from pipeline.core import records
 from pipeline.core.location import Location, storage_errors
 from pipeline.core.memory import format_bytes
 from pipeline.core.progress import log
-from pipeline.errors import InputError, SettingsError, StorageError
+from pipeline.errors import InputError, PipelineWarning, SettingsError, StorageError
 from pipeline.settings import Settings
 from pipeline.store import durability
 from pipeline.store.checkpoints import Checkpoints
 from pipeline.store.lock import LOCK, Lock
-from pipeline.store.publish import check_apart, check_free, check_writable, is_result, publish, seal
+from pipeline.store.publish import check_free, check_place, is_result, publish, seal
 from pipeline.store.spool import ScratchLostError
 
 _PUBLISHING, _EFFORT = "publishing", "effort"
@@ -48,10 +49,13 @@ class Workspace:
         parent = Location.of(settings.scratch or tempfile.gettempdir(), settings.storage_options)
         self.scratch_root = self.partial if self.partial and not settings.scratch else parent / f"pca-{owner}"
         self.key, self.resumable = uuid.uuid4().hex, False
+        self._home = self.partial or self.scratch_root
+        self._roots = {self._home, self.scratch_root}
+        self._publishing = self._home / _PUBLISHING
         self._effort = _new_effort()
         self._route: str | None = None
         self._published_key: str | None = None
-        self._lock = Lock.of(self.partial, self.output) if self.partial and self.output else None
+        self._lock = Lock.of(self._home, self.output) if self.output else None
         self._background = ExitStack()
 
     @property
@@ -60,13 +64,12 @@ class Workspace:
 
     @property
     def spools(self) -> Location:
-        """Like `staged` and `checkpoints`, this is final only after `settle`."""
+        """Like `staged` and `checkpoints`, this can move until `settle` has been called."""
         return self.scratch / self._effort / "spools"
 
     @property
     def staged(self) -> Location:
-        assert self.partial is not None
-        return self.partial / self.key / self._effort / "result"
+        return self._home / self.key / self._effort / "result"
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -77,26 +80,22 @@ class Workspace:
         """Whether an interrupted run of this same work got as far as publishing, which is now complete."""
         return self._published_key == self.key
 
-    @property
-    def _roots(self) -> set[Location]:
-        return {self.scratch_root, self.partial or self.scratch_root}
-
     def check_lock(self) -> None:
         if self._lock:
             self._lock.check()
 
     def begin(self, fingerprint: str | None, *work: object) -> None:
         """Name the work, and take up what an earlier run did of it."""
-        if self.output is None or self.partial is None:
+        if self.output is None:
             return
         if fingerprint is not None:
             self.key, self.resumable = records.digest((fingerprint, *work)), True
         if self.is_published:
             return
         check_free(self.output, self.overwrite)
-        (self.partial / _PUBLISHING).remove()
+        self._publishing.remove()
         if self.resumable:
-            if not self._take_up(_read_note(self.partial / self.key / _EFFORT)):
+            if not self._take_up(_read_note(self._home / self.key / _EFFORT, "the work starts again")):
                 self._remove_own()
                 self._effort, self._route = _new_effort(), None
             self._note_effort()
@@ -113,45 +112,35 @@ class Workspace:
 
     def _snapshots(self) -> durability.Snapshots:
         assert self.checkpoints.folder is not None
-        disks = [Path(root.path) for root in self._roots if root.is_local]
-        return durability.Snapshots(Path(self.checkpoints.folder.path), disks)
+        folders = [Path(root.path, self.key) for root in self._roots if root.is_local]
+        return durability.Snapshots(Path(self.checkpoints.folder.path), folders)
 
     def _note_effort(self) -> None:
-        assert self.partial is not None
-        note = {
-            "effort": self._effort,
-            "route": self._route,
-            "scratch": str(self.scratch_root),
-            "boot": durability.boot(),
-        }
-        (self.partial / self.key / _EFFORT).write(json.dumps(note).encode())
+        note = {"effort": self._effort, "route": self._route, "scratch": str(self.scratch_root)}
+        (self._home / self.key / _EFFORT).write(json.dumps(note | {"boot": durability.boot()}).encode())
 
     def settle(self, route: str) -> None:
-        """Name the way the work is cut up. Another memory limit can change it, and the parts then do not fit.
+        """Record how the work is cut up. Another memory limit can change that, and old checkpoints then do not fit.
 
-        Only now, with every check passed, is other work removed. A mistyped command costs no checkpoints.
+        Other work is removed only here, after every check has passed, so that a mistyped command costs no checkpoints.
         """
-        if self.partial is None:
-            return
-        if self._remove_all_but(self.key):
+        if self.output and self._remove_all_but(self.key):
             log.info("Removed the checkpoints of other input or settings in %s", self.partial)
         if not self.resumable:
             return
-        route = records.digest(route)
-        if self._route not in (None, route):
+        earlier, self._route = self._route, records.digest(route)
+        abandoned = []
+        if earlier not in (None, self._route):
             log.info("The plan has changed, so the work starts again")
-            abandoned = (self.staged.parent, self.spools.parent)
-            self._effort, self._route = _new_effort(), route
-            self._note_effort()
-            for folder in abandoned:
-                folder.remove()
-        elif self._route is None:
-            self._route = route
-            self._note_effort()
-        elif self.checkpoints.names():
+            abandoned = [self.staged.parent, self.spools.parent]
+            self._effort = _new_effort()
+        elif earlier and self.checkpoints.names():
             log.info("Resuming from the checkpoints in %s", self.scratch_root)
+        self._note_effort()
+        for folder in abandoned:
+            folder.remove()
         if self.scratch.is_local:
-            self._background.enter_context(self._snapshots().taking())
+            self._background.enter_context(durability.repeating(durability.SNAPSHOT_SECONDS, self._snapshots().take))
 
     def shortage(self, scratch_bytes: int, output_bytes: int) -> str | None:
         """Why the disks cannot hold this, if they cannot."""
@@ -163,70 +152,92 @@ class Workspace:
                 needs[device] = (folder, size + needs.get(device, (folder, 0))[1])
         for folder, size in needs.values():
             free = shutil.disk_usage(folder).free
-            if size > free and size > free + self._bytes_kept():
+            already_written = (root.fs.du(root.path) for root in self._roots if root.is_local and root.exists())
+            if size > free and size > free + sum(already_written):
                 return (
                     f"This needs {format_bytes(size)} of disk for scratch and output, but {folder} has "
                     f"{format_bytes(free)} free. Free some, or move scratch or output."
                 )
         return None
 
-    def _bytes_kept(self) -> int:
-        return sum(root.fs.du(root.path) for root in self._roots if root.is_local and root.exists())
-
     def publish(self) -> None:
-        assert self.partial is not None and self.output is not None
+        assert self.output is not None
         self._background.close()
         self.check_lock()
         check_free(self.output, self.overwrite)  # it may have appeared during the run
         seal(self.staged)
         names = [*self.output.children(), *self.staged.children()]
-        note = self.partial / _PUBLISHING
-        note.write(json.dumps({"key": self.key, "effort": self._effort, "names": names}).encode())
-        if note.is_local:
-            durability.flush_all([Path(note.path), Path(self.partial.path)])
+        self._publishing.write(json.dumps({"key": self.key, "effort": self._effort, "names": names}).encode())
+        if self._home.is_local:
+            durability.flush_all([Path(self._publishing.path), Path(self._home.path)])
         publish(self.staged, self.output, names, self.check_lock)
 
-    def _finish_publishing(self) -> None:
-        assert self.partial is not None and self.output is not None
-        if note := _read_note(self.partial / _PUBLISHING):
-            log.info("Resuming the publishing of %s", self.output)
-            publish(self.partial / note["key"] / note["effort"] / "result", self.output, note["names"], self.check_lock)
-            self._remove_all_but(None)
-            if is_result(self.output):
-                self._published_key = note["key"]
+    def _take_lock(self, held: ExitStack) -> None:
+        """Lock the output until `held` closes, and finish any publishing that a kill cut short."""
+        if self._lock is None or self.output is None:
+            return
+        with storage_errors(self.output):
+            held.enter_context(self._lock)
+            for name in self._home.children():
+                if name.startswith(f"{_PUBLISHING}."):  # a draft of the note; other drafts are removed with their KEY
+                    (self._home / name).remove()
+            if note := _read_note(self._publishing, "the result is written again"):
+                log.info("Resuming the publishing of %s", self.output)
+                staged = self._home / note["key"] / note["effort"] / "result"
+                publish(staged, self.output, note["names"], self.check_lock)
+                self._remove_all_but(None)
+                if is_result(self.output):
+                    self._published_key = note["key"]
 
-    def _remove_torn_notes(self) -> None:
-        """The drafts of a run that was killed as it wrote. All others lie in its KEY, and go with that."""
-        assert self.partial is not None
-        for name in self.partial.children():
-            if name.startswith(f"{_PUBLISHING}."):
-                (self.partial / name).remove()
+    def _check_places(self, inputs: Sequence[Location]) -> None:
+        output, partial = self.output, self._home
+        for place, role in ((output, "output"), (self.partial, "output"), (self.scratch_root, "scratch folder")):
+            if place is not None:
+                check_place(place, role, inputs)
+        if output is None:
+            return
+        if not output.is_local and "/" not in output.url.partition("://")[2]:
+            raise SettingsError(f"The output {output} is a whole bucket. Add a name, as in {output}/result.zarr.")
+        if output.holds(self.scratch_root):
+            raise SettingsError(f"scratch lies inside the output {output}. Choose a folder outside it.")
+        if partial != self.scratch_root and partial.holds(self.scratch_root):
+            raise SettingsError(f"scratch lies inside {partial}, which holds work in progress. Choose another folder.")
+        with storage_errors(output):
+            names = partial.children() if partial.exists() else []
+            for name in names:
+                if not name.startswith((LOCK, _PUBLISHING, ".")) and not _is_key(name):
+                    raise SettingsError(f"{partial} is needed for work in progress but holds {name!r}. Move it away.")
+            if _PUBLISHING not in names:
+                check_free(output, self.overwrite)
 
     def _remove_all_but(self, key: str | None) -> bool:
+        """Returns whether any of it could have been resumed."""
         others = [root / name for root in self._roots for name in root.children() if _is_key(name) and name != key]
-        held_work = any((folder / _EFFORT).exists() for folder in others) if key else False
-        for folder in others:
-            _remove_work(folder)
-        return held_work
+        resumable = key is not None and any((folder / _EFFORT).exists() for folder in others)
+        _remove_work(others)
+        return resumable
 
     def _remove_own(self) -> None:
-        for root in self._roots:
-            _remove_work(root / self.key)
+        _remove_work([root / self.key for root in self._roots])
 
-    def _tidy(self, error: BaseException | None) -> None:
-        """After bad data or settings, the rerun is other work. After anything else it can go on from here."""
-        assert self.partial is not None
-        self._background.close()
-        self.check_lock()
-        if error is None:
-            self._remove_all_but(None)
-            (self.partial / _PUBLISHING).remove()
-        elif (self.partial / _PUBLISHING).exists():
-            return
-        elif isinstance(error, InputError | SettingsError | ScratchLostError) or not self._has_progress():
-            self._remove_own()
-        if self.scratch_root != self.partial and not self.scratch_root.children():
-            self.scratch_root.remove()
+    def _tidy(self, _: object, error: BaseException | None, traceback: object) -> None:
+        """Remove what a rerun cannot use. After bad data or settings that is all, since they have to change."""
+        # A failure here must not hide the result or the first error. The next run removes what is left.
+        with suppress(StorageError), storage_errors():
+            self._background.close()
+            self.check_lock()  # without it, the files may be another run's
+            if self.output is None:
+                self.scratch_root.remove()
+                return
+            if error is None:
+                self._remove_all_but(None)
+                self._publishing.remove()
+            elif self._publishing.exists():
+                return
+            elif isinstance(error, InputError | SettingsError | ScratchLostError) or not self._has_progress():
+                self._remove_own()
+            if self.scratch_root != self.partial and not self.scratch_root.children():
+                self.scratch_root.remove()
 
     def _has_progress(self) -> bool:
         return self.resumable and bool(self.checkpoints.names() or (self.scratch / "input").children())
@@ -240,82 +251,36 @@ def _is_key(name: str) -> bool:
     return len(name) in (16, 32) and not name.strip("0123456789abcdef")
 
 
-def _read_note(file: Location) -> dict[str, Any] | None:
+def _read_note(file: Location, if_damaged: str) -> dict[str, Any] | None:
     try:
-        note: dict[str, Any] = json.loads(file.read())
-    except (FileNotFoundError, ValueError):  # the latter: torn by a power cut
+        return dict(json.loads(file.read()))
+    except FileNotFoundError:
         return None
-    return note
+    except ValueError:
+        warnings.warn(f"The checkpoint {file} is damaged, so {if_damaged}.", PipelineWarning, stacklevel=2)
+        return None
 
 
-def _remove_work(folder: Location) -> None:
-    (folder / _EFFORT).remove()  # first, so that what a kill leaves of the rest is never taken up
-    folder.remove()
-
-
-def _check_places(workspace: Workspace, inputs: Sequence[Location]) -> None:
-    output, partial = workspace.output, workspace.partial
-    for place, role in ((output, "output"), (partial, "output"), (workspace.scratch_root, "scratch folder")):
-        if place is not None:
-            check_writable(place, role)
-            check_apart(place, role, inputs)
-    if output is None or partial is None:
-        return
-    if not output.is_local and "/" not in output.url.partition("://")[2]:
-        raise SettingsError(f"The output {output} is a whole bucket. Add a name, as in {output}/result.zarr.")
-    if output.holds(workspace.scratch_root):
-        raise SettingsError(f"scratch lies inside the output {output}. Choose a folder outside it.")
-    if partial != workspace.scratch_root and partial.holds(workspace.scratch_root):
-        raise SettingsError(f"scratch lies inside {partial}, which holds work in progress. Choose another folder.")
-    with storage_errors(output):
-        names = partial.children() if partial.exists() else []
-        for name in names:
-            if not name.startswith((LOCK, _PUBLISHING, ".")) and not _is_key(name):
-                raise SettingsError(f"{partial} is needed for work in progress but holds {name!r}. Move it away.")
-        if _PUBLISHING not in names:
-            check_free(output, workspace.overwrite)
-
-
-@contextmanager
-def _locked(workspace: Workspace) -> Iterator[None]:
-    assert workspace._lock is not None
-    with ExitStack() as held:
-        with storage_errors(workspace.output):
-            held.enter_context(workspace._lock)
-            workspace._remove_torn_notes()
-            workspace._finish_publishing()
-        yield
+def _remove_work(folders: Sequence[Location]) -> None:
+    for folder in folders:
+        (folder / _EFFORT).remove()  # first, so that what a kill leaves of the rest is never taken up
+        folder.remove()
 
 
 def finish_publishing(settings: Settings) -> None:
     """Complete what a killed run was publishing. For a command whose output is also its input."""
     workspace = Workspace(settings)
-    with storage_errors():
-        if workspace.partial and not workspace.partial.is_web and (workspace.partial / _PUBLISHING).exists():
-            with _locked(workspace):
-                (workspace.partial / _PUBLISHING).remove()
+    with storage_errors(), ExitStack() as held:
+        if workspace.partial and not workspace.partial.is_web and workspace._publishing.exists():
+            workspace._take_lock(held)
+            workspace._publishing.remove()
 
 
 @contextmanager
 def open_workspace(settings: Settings, inputs: Sequence[Location]) -> Iterator[Workspace]:
     workspace = Workspace(settings)
-    with storage_errors():
-        _check_places(workspace, inputs)
-        if workspace.output is None:
-            try:
-                yield workspace
-            finally:
-                with suppress(StorageError), storage_errors():
-                    workspace.scratch_root.remove()
-            return
-        with _locked(workspace):
-            failure = None
-            try:
-                yield workspace
-            except BaseException as error:
-                failure = error
-                raise
-            finally:
-                # Neither a published result nor the first error is spoilt by litter, which the next run removes.
-                with suppress(StorageError), storage_errors():
-                    workspace._tidy(failure)
+    with storage_errors(), ExitStack() as held:
+        workspace._check_places(inputs)
+        workspace._take_lock(held)
+        held.push(workspace._tidy)
+        yield workspace

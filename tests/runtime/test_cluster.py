@@ -18,7 +18,7 @@ import xarray as xr
 
 import pipeline
 from pipeline.core.memory import Budget
-from pipeline.errors import InputError, ResourceError
+from pipeline.errors import InputError, PipelineWarning, ResourceError
 from pipeline.runtime import budget_for, connecting, machine
 from pipeline.settings import Resources
 from tests.reference import SOLVERS, assert_matches, low_rank, reference, store
@@ -230,6 +230,16 @@ def test_a_run_on_threads_resumes_on_workers(cluster, tmp_path, solver, caplog):
         model = pipeline.fit(path, output=tmp_path / "out.zarr", n_components=3, solver=solver, scheduler=cluster.file)
     assert "Resuming" in caplog.text
     assert len(lines(tmp_path / "reads")) < CHUNKS * (model.dataset.attrs["passes"] - 1)
+    assert_matches(model, reference(data, 3))
+
+
+def test_a_damaged_checkpoint_that_a_worker_finds_is_reported_by_the_client(cluster, tmp_path):
+    path, data = stored(tmp_path)
+    Command(tmp_path, "fit", path, tmp_path / "out.zarr", "--n-components", 3, only="in.zarr", kill_at=9).ended(-9)
+    os.truncate(next(tmp_path.glob("out.zarr.partial/**/segments/*/0-1")), 100)
+    cluster.add()
+    with pytest.warns(PipelineWarning, match="so 1 of the segments"):
+        model = pipeline.fit(path, output=tmp_path / "out.zarr", n_components=3, scheduler=cluster.file)
     assert_matches(model, reference(data, 3))
 
 

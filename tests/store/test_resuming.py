@@ -1,5 +1,6 @@
 """A client is killed for real, at a chosen step of its work on files, and the same command runs again."""
 
+import glob
 import os
 import random
 import shutil
@@ -184,14 +185,23 @@ def test_checkpoints_in_scratch_do_not_vouch_for_a_removed_output(tmp_path):
     assert not list((tmp_path / "fast").iterdir())
 
 
-def test_torn_checkpoints_are_work_to_do_again(tmp_path):
+@pytest.mark.parametrize(
+    ("kill_at", "files", "message"),
+    [
+        (CHUNKS - 3, "segments/*/*[0-9]-*[0-9]", "so {count} of the segments of 'Products' ran again"),
+        (CHUNKS + 5, "checkpoints/*", "so the step '{name}' is done again"),
+        (CHUNKS + 5, "effort", "so the work starts again"),
+    ],
+)
+def test_torn_checkpoints_are_reported_and_done_again(tmp_path, kill_at, files, message):
     stored(tmp_path)
-    fit(tmp_path, only="in.zarr", kill_at=CHUNKS - 3).ended(-9)
-    torn = list(tmp_path.glob("out.zarr.partial/**/segments/*/*"))[::2]
+    fit(tmp_path, only="in.zarr", kill_at=kill_at).ended(-9)
+    torn = [each for each in tmp_path.glob(f"out.zarr.partial/**/{files}") if each.is_file() and not each.suffix][::2]
     for file in torn:
         os.truncate(file, file.stat().st_size // 2)
-    assert torn
-    fit(tmp_path).ended()
+    said = fit(tmp_path).ended().stderr
+    assert said.count("Warning:") == 1
+    assert message.format(count=len(torn), name=torn[0].name) in said
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(TALL, 3))
 
 
@@ -204,9 +214,10 @@ def test_after_a_power_cut_only_what_was_flushed_is_trusted(tmp_path, snapshot):
     stored(tmp_path)
     partial = tmp_path / "out.zarr.partial"
     if snapshot:
-        patches = {"pipeline.store.durability.SNAPSHOT_SECONDS": 0.05, "pipeline.store.durability._flush_disk": str}
+        patches = {"pipeline.store.durability.SNAPSHOT_SECONDS": 0.05}
         first = fit(tmp_path, only="in.zarr", delay=0.1, patches=patches)
-        wait_until(lambda: len(list(partial.glob("*/scratch/*/snapshot/segments/*/*"))) > 5)
+        # Unlike Path.glob, this bears folders that vanish.
+        wait_until(lambda: len(glob.glob("*/scratch/*/snapshot/segments/*/*", root_dir=partial)) > 5)  # noqa: PTH207
         first.send(signal.SIGKILL)
         first.ended(-9)
     flushed = set(partial.rglob("*"))
