@@ -1,3 +1,5 @@
+import random
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,19 @@ from pipeline.runtime import jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as slow all the cases of a `mostly_slow` test but a few, which are the same in every run."""
+    cases = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("mostly_slow"):
+            cases[item.nodeid.partition("[")[0], marker.kwargs["quick"]].append(item)
+    for (name, quick), own in cases.items():
+        random.Random(name).shuffle(own)
+        for item in own[quick:]:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

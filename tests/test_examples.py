@@ -23,16 +23,19 @@ def run(script, arguments, folder, monkeypatch):
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_script(script, tmp_path, monkeypatch, capsys):
     run(script, SMALLER.get(script.name, []), tmp_path, monkeypatch)
     assert capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_eigenfaces_of_a_folder(tmp_path, monkeypatch, capsys):
     run(EXAMPLES / "eigenfaces.py", [str(shared("faces"))], tmp_path, monkeypatch)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == ["10", "25", "50", "100", "150"]
 
 
+@pytest.mark.slow
 def test_notebook(tmp_path):
     cells = json.loads((EXAMPLES / "el_nino.ipynb").read_text(encoding="utf-8"))["cells"]
     code = [cell for cell in cells if cell["cell_type"] == "code"]

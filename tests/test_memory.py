@@ -49,6 +49,7 @@ def noisy_store(path, shape, chunks):
         ((8000, 7000), (400, 7000), "krylov"),
     ],
 )
+@pytest.mark.slow
 def test_fit_transform_and_reconstruct(shape, chunks, solver, tmp_path):
     path, out = noisy_store(tmp_path / "in.zarr", shape, chunks), tmp_path / "out"
     calls = [

@@ -61,6 +61,7 @@ def run(name, project):
     return pipeline.run(shutil.copy(CONFIGS / name, project / "configs"))
 
 
+@pytest.mark.slow
 def test_winter_nao_from_monthly_means_and_a_model_run_projected(archive):
     project, monthly, index = archive
     with xr.open_mfdataset(sorted((project / "data/psl").iterdir())) as files:
@@ -108,6 +109,7 @@ def test_the_genotypes_config(tmp_path):
     np.testing.assert_allclose(dataset.explained_variance, reference(standardised(calls), 10).variance, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_images_config(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/faces").symlink_to(shared("faces"))

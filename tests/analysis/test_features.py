@@ -12,6 +12,7 @@ def assert_close(found, expected):
     xr.testing.assert_allclose(found, expected.transpose(*found.dims), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_agree_with_eofs(ostia_model, ostia_eofs):
     signs = np.sign(np.sum(ostia_model.dataset.scores.values * ostia_eofs.pcs(npcs=6), axis=0))[:, None, None]
     np.testing.assert_allclose(ostia_model.correlations() * signs, ostia_eofs.eofsAsCorrelation(6), atol=1e-6)
@@ -21,6 +22,7 @@ def test_agree_with_eofs(ostia_model, ostia_eofs):
 
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.mostly_slow(quick=1)
 def test_correlations_of_several_variables(center, rotated):
     data = two_variables()
     model = pipeline.fit(data, n_components=4, scale="std", weights="coslat", center=center)
@@ -55,6 +57,7 @@ def test_constants_and_modes_beyond_the_rank_have_no_correlation():
     assert not model.patterns().values[expected].any()
 
 
+@pytest.mark.slow
 def test_large_results_stay_lazy(tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.store.result._LOADED_BYTES", 100)
     model = pipeline.fit(sea(), n_components=3, output=tmp_path / "out.zarr")

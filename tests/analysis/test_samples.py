@@ -9,6 +9,7 @@ from tests.reference import low_rank, reference, sea, store
 
 
 @pytest.mark.parametrize("case", ["weights", "two variables", "regression", "uncentred trend", "drop"])
+@pytest.mark.mostly_slow(quick=2)
 def test_reconstruction_error_is_the_distance_to_the_reconstruction(case):
     make, settings = CASES[case]
     data = make()
@@ -63,6 +64,7 @@ def test_hotelling_is_the_mahalanobis_distance():
     )
 
 
+@pytest.mark.slow
 def test_clusters_find_planted_groups_in_any_unit():
     random, groups = np.random.default_rng(0), np.repeat([1, 2, 3], [60, 40, 20])
     values = (8 * random.standard_normal((4, 7))[groups] + random.standard_normal((120, 7))) * 1e-9

@@ -43,6 +43,7 @@ def test_parallel_analysis_counts_the_planted_modes():
     np.testing.assert_allclose(found.permuted_variance.mean("permutation"), np.mean(null, axis=0), rtol=0.04)
 
 
+@pytest.mark.slow
 def test_sorted_data_in_thin_chunks_is_shuffled_across_them(small_blocks, monkeypatch):
     monkeypatch.setattr(permutation, "_HELD_BYTES", 0)
     data = np.random.default_rng(0).standard_normal((24, 12)) + np.repeat([-3, 3], 12)[:, None]
@@ -52,6 +53,7 @@ def test_sorted_data_in_thin_chunks_is_shuffled_across_them(small_blocks, monkey
     assert found.threshold[0] < 0.4 * found.explained_variance[0]
 
 
+@pytest.mark.slow
 def test_anomalies_of_noise_have_no_real_mode():
     """Three years leave 24 degrees of freedom of 36, which a plain shuffle would take for signal."""
     field = sea(36, 20, 30)

@@ -22,12 +22,14 @@ def assert_passes(data, **settings):
 
 
 @pytest.mark.parametrize(("number", "case"), list(enumerate(CASES)))
+@pytest.mark.mostly_slow(quick=1)
 def test_honest_results_pass(number, case):
     make, settings = CASES[case]
     assert_passes(make(), n_components=4, solver=SOLVERS[number % 4], **settings)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_float32_products_under_a_large_mean_pass(solver, single_first):
     assert_passes(low_rank(400, 150, noise=1, mean=101325).astype(np.float32), n_components=6, solver=solver)
 
@@ -44,10 +46,12 @@ def test_float32_products_under_a_large_mean_pass(solver, single_first):
     ],
     ids=["ill-conditioned", "large mean", "beyond the rank", "noise", "sparse", "filled without scores"],
 )
+@pytest.mark.slow
 def test_hard_results_pass(data, settings):
     assert_passes(data, **settings)
 
 
+@pytest.mark.slow
 def test_many_blocks_pass(small_blocks):
     assert_passes(two_variables().isel(time=slice(24), lon=slice(6)).chunk(time=13, lon=4), n_components=5)
 
@@ -83,6 +87,7 @@ def fitted(tmp_path_factory):
         ("lat", 1.01, "labels"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_one_changed_number_fails(fitted, tmp_path, name, factor, check):
     copy = shutil.copytree(fitted, tmp_path / "copy.zarr")
     array = zarr.open_array(copy / name, mode="r+")
@@ -91,6 +96,7 @@ def test_one_changed_number_fails(fitted, tmp_path, name, factor, check):
 
 
 @pytest.mark.parametrize("in_passes", [False, True])
+@pytest.mark.slow
 def test_a_missed_mode_is_found(in_passes, monkeypatch):
     monkeypatch.setattr(audit_modes, "_COPIES", 10**12 if in_passes else 1)
     data = with_singular_values(200, [9, 7, 5.1, 5, *np.linspace(4, 3, 40)])
@@ -106,6 +112,7 @@ def test_a_missed_mode_is_found(in_passes, monkeypatch):
     assert audit.checks[-1].measured == pytest.approx((5.1 / 5) ** 2, rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_command_tells_a_changed_input_from_a_moved_one(tmp_path):
     data, result = store(sea(), tmp_path / "in.zarr", {"time": 20}), str(tmp_path / "out.zarr")
     pipeline.fit(data, n_components=5, output=result)
@@ -124,6 +131,7 @@ def test_the_command_tells_a_changed_input_from_a_moved_one(tmp_path):
 
 
 @pytest.mark.parametrize("solver", ["covariance", "tsqr"])
+@pytest.mark.slow
 def test_an_updated_result_needs_all_its_samples(solver):
     field = sea()
     model = pipeline.fit(field[:40], n_components=5, updatable=True, solver=solver).update(field[40:])

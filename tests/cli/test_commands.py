@@ -91,6 +91,7 @@ def test_help_and_version_need_no_numerical_library():
         assert "Usage: pca" in ran.stdout and "click" in imported and not imported & {"numpy", "dask", "xarray", "zarr"}
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     terminal, end = pty.openpty()
     command = [sys.executable, "-m", "pipeline", "fit", "in.zarr", "out"]
@@ -116,6 +117,7 @@ def test_a_forgotten_output_does_not_replace_the_last_table(folder):
         ("convert", "in.zarr", "new.NC"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_zarr_is_not_written_under_another_formats_name(arguments, folder):
     pca("fit", "in.zarr", "out")
     assert "The output cannot be a" in pca(*arguments, status=1).stderr

@@ -13,6 +13,7 @@ FRAME = pd.DataFrame(X, columns=list("abcde")).assign(name=["=1+1", *(f"n{i}" fo
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "parquet"])
+@pytest.mark.mostly_slow(quick=1)
 def test_transform_and_convert_write_labelled_scores(suffix, tmp_path, monkeypatch):
     monkeypatch.setattr(sheets, "PART_BYTES", 1000)
     model = pipeline.fit(FRAME, n_components=2, output=tmp_path / "r.zarr")

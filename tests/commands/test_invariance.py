@@ -21,6 +21,7 @@ from tests.reference import SOLVERS, assert_matches, coslat, low_rank, reference
     holder=st.sampled_from(["store", "dask", "numpy"]),
     written=st.booleans(),
 )
+@pytest.mark.slow
 def test_any_solver_chunks_and_order(small_blocks, solver, order, chunks, holder, written):
     field = sea()
     with tempfile.TemporaryDirectory() as folder:
@@ -46,12 +47,14 @@ def test_any_solver_chunks_and_order(small_blocks, solver, order, chunks, holder
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("chunks", [(100, 50), (20, 50), (1, 1000), (7, 33)])
+@pytest.mark.mostly_slow(quick=2)
 def test_wide_data_in_any_chunks(solver, chunks, tmp_path):
     x = low_rank(100, 1000)
     assert_matches(pipeline.fit(store(x, tmp_path / "in.zarr", chunks), n_components=5, solver=solver), reference(x, 5))
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.mostly_slow(quick=1)
 def test_a_short_last_chunk_and_ragged_chunks(solver, small_blocks, tmp_path):
     x = low_rank(101, 30)
     for number, chunks in enumerate([(10, 30), ((1, 40, 3, 57), (7, 1, 22))]):
@@ -60,6 +63,7 @@ def test_a_short_last_chunk_and_ragged_chunks(solver, small_blocks, tmp_path):
 
 
 @pytest.mark.parametrize(("solver", "chunks"), [("gram", (1, 400)), ("covariance", (400, 1)), ("tsqr", (1, 400))])
+@pytest.mark.mostly_slow(quick=1)
 def test_chunks_along_the_wrong_side_are_restaged_once(solver, chunks, small_blocks, tmp_path):
     x = low_rank(*((30, 400) if chunks[0] == 1 else (400, 30)))
     path, settings = (
@@ -79,6 +83,7 @@ def test_chunks_along_the_wrong_side_are_restaged_once(solver, chunks, small_blo
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("rows", [7, 50])
+@pytest.mark.mostly_slow(quick=2)
 def test_signs_where_loadings_tie(solver, rows, small_blocks):
     x = low_rank(50, 2, (3, 1))
     components = pipeline.fit(da.from_array(x, (rows, 1)), scale="std", solver=solver).dataset.components
@@ -86,6 +91,7 @@ def test_signs_where_loadings_tie(solver, rows, small_blocks):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.mostly_slow(quick=1)
 def test_several_sample_dimensions_and_variables_on_different_grids(solver, small_blocks, tmp_path):
     x = low_rank(48, 35)
     dataset = xr.Dataset(

@@ -18,6 +18,7 @@ def expected(modes):
 
 
 @pytest.mark.parametrize(("modes", "positions"), [(None, [0, 1, 2, 3]), (2, [0, 1]), ([4, 2], [1, 3])])
+@pytest.mark.mostly_slow(quick=1)
 def test_modes_by_count_or_by_number(model, modes, positions, monkeypatch, tmp_path):
     monkeypatch.setattr(reconstruct, "_CHUNK_BYTES", 2000)
     monkeypatch.setattr(reconstruct, "_FEWEST_SAMPLES", 8)

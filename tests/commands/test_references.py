@@ -24,6 +24,7 @@ def assert_ratios(model, ratios):
         ("zarr/sst_nczarr.zarr", {"weights": "coslat"}, SST),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_ratios_and_signs_from_every_solver(name, settings, ratios, tmp_path):
     models = [
         pipeline.fit(shared(name), n_components=3, solver=each, output=tmp_path / each, **settings) for each in SOLVERS

@@ -47,6 +47,7 @@ def test_the_same_data_stored_otherwise_gives_the_same_scores(model, changed, sm
         lambda field: field.drop_vars("lat").isel(lat=slice(1, None)),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_another_grid_is_an_error(model, changed):
     with pytest.raises(pipeline.PipelineError, match="another grid"):
         model.transform(changed(sea()))

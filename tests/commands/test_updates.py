@@ -7,6 +7,7 @@ from tests.reference import coslat, low_rank, reference, sea, store
 
 
 @pytest.mark.parametrize("settings", [{}, {"scale": "std"}, {"solver": "tsqr"}, {"center": False}])
+@pytest.mark.slow
 def test_ten_updates_equal_one_fit(settings, small_blocks, tmp_path):
     field = sea(steps=220) - 279
     model = pipeline.fit(field[:20], n_components=4, weights="coslat", updatable=True, **settings)

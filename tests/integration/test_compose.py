@@ -23,6 +23,7 @@ def test_the_file_publishes_on_loopback_and_pins_its_images():
     assert "ports" not in found["worker"]  # which would keep it from scaling
 
 
+@pytest.mark.slow
 def test_the_job_fits_from_s3_to_s3_as_a_local_fit_does(stack):
     for name in ("scheduler", "worker", "worker"):
         stack.start(name)
@@ -44,6 +45,7 @@ def test_the_job_fits_from_s3_to_s3_as_a_local_fit_does(stack):
 
 
 @pytest.mark.skipif(not THOROUGH, reason="slow: set PCA_THOROUGH=1")
+@pytest.mark.slow
 def test_the_script_starts_a_cluster_and_stops_all_of_it(tmp_path):
     (tmp_path / "bin").symlink_to(Path(sys.executable).parent)  # an environment with nothing left to install
     shutil.copy(ROOT / "pyproject.toml", tmp_path / "installed-all")

@@ -17,6 +17,8 @@ from tests.integration.stack import KEY, SECRET
 from tests.reference import assert_matches, low_rank, reference
 from tests.runtime.processes import RESTAGING, THOROUGH, Command
 
+pytestmark = pytest.mark.slow
+
 DATA = low_rank(1500, 100)
 
 

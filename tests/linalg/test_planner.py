@@ -87,6 +87,7 @@ def test_scratch_that_the_disk_cannot_hold(tmp_path):
         {"anomalies": "month", "missing": "mean"},
     ],
 )
+@pytest.mark.mostly_slow(quick=2)
 def test_the_plan_counts_the_reads_that_a_fit_makes(solver, settings, tmp_path):
     path, settings = store(sea(), tmp_path / "in.zarr", {"time": 10}), {"n_components": 3, "solver": solver, **settings}
     assert pipeline.plan(path, **settings).passes == pipeline.fit(path, **settings).dataset.passes

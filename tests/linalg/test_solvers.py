@@ -30,6 +30,7 @@ def test_float64_whose_mean_is_1e10_deviations(solver, small_blocks):
 
 
 @pytest.mark.parametrize("solver", ["auto", *SOLVERS])
+@pytest.mark.mostly_slow(quick=2)
 def test_float32_with_eigenvalues_a_million_apart(solver, single_first):
     x = with_singular_values(500, np.geomspace(1, 1e-3, 20), 60).astype(np.float32)
     model = pipeline.fit(x, n_components=20, solver=solver)
@@ -64,6 +65,7 @@ def test_a_step_that_cannot_fit_names_its_limit():
         assert not pipeline.fit(x, memory_limit=f"{needed - 30}MB").dataset.converged
 
 
+@pytest.mark.slow
 def test_krylov_on_uniform_noise():
     x = np.random.default_rng(0).random((1000, 1000))
     model = pipeline.fit(x, n_components=5, solver="krylov")
@@ -91,6 +93,7 @@ def test_krylov_out_of_steps_says_so(monkeypatch):
 
 @every_solver
 @pytest.mark.parametrize("fraction", [0.3, 0.9])
+@pytest.mark.mostly_slow(quick=1)
 def test_a_fraction_takes_the_fewest_modes_that_reach_it(solver, fraction):
     x = with_singular_values(500, np.arange(1, 401) ** -0.45)
     count = int(np.searchsorted(np.cumsum(reference(x, 400).ratio), fraction)) + 1
@@ -155,6 +158,7 @@ def awkward_data(kind, samples, features, random):
 @pytest.mark.parametrize(
     ("solver", "shape"), [("covariance", (16384, 48)), ("gram", (128, 12000)), ("krylov", (3200, 400))]
 )
+@pytest.mark.slow
 def test_the_estimate_covers_float32_rounding(kind, solver, shape, single_first, tmp_path):
     x = awkward_data(kind, *shape, np.random.default_rng(3)).astype(np.float32)
     path = store(x, tmp_path / "in.zarr", (shape[0], 3000) if solver == "gram" else (shape[0] // 4, x.shape[1]))

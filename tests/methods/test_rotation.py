@@ -12,6 +12,7 @@ from tests.reference import low_rank, sea
 
 
 @pytest.mark.parametrize(("method", "power"), [("varimax", 1), ("promax", 2), ("promax", 4)])
+@pytest.mark.slow
 def test_agrees_with_xeofs(ostia, ostia_model, ostia_xeofs, method, power):
     from xeofs.single import EOFRotator
 
@@ -26,6 +27,7 @@ def test_agrees_with_xeofs(ostia, ostia_model, ostia_xeofs, method, power):
 
 
 @pytest.mark.parametrize("case", ["two variables", "regression", "uncentred", "mean", "iterate"])
+@pytest.mark.mostly_slow(quick=2)
 def test_a_rotated_model_transforms_and_reconstructs(case):
     make, settings = CASES[case]
     model = pipeline.fit(make(), n_components=4, **settings)
@@ -36,6 +38,7 @@ def test_a_rotated_model_transforms_and_reconstructs(case):
     xr.testing.assert_allclose(rotated.reconstruct(), model.reconstruct(), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_saved_and_loaded(tmp_path, monkeypatch):
     field = sea()
     model = pipeline.fit(field, n_components=5, updatable=True, output=tmp_path / "a.zarr")

@@ -16,6 +16,7 @@ CASES = cases()
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.mostly_slow(quick=4)
 def test_every_plot_draws_something(name):
     data, settings = CASES[name]
     plot, axes = pipeline.fit(data, n_components=2, **settings).plot, Figure().subplots(1, 6)
@@ -25,6 +26,7 @@ def test_every_plot_draws_something(name):
     assert all(np.isfinite(ax.dataLim.bounds).all() and ax.dataLim.width and ax.dataLim.height for ax in axes)
 
 
+@pytest.mark.slow
 def test_modes_beyond_the_rank_can_be_drawn():
     plot = pipeline.fit(np.outer(np.arange(9.0), [1, 2, 3]), n_components=3, solver="tsqr").plot
     for ax in (plot.scores((2, 3)), plot.scores(3), plot.biplot((2, 3)), plot.scree(log=True)):
@@ -84,6 +86,7 @@ def test_a_notebook_shows_names_as_text():
     assert f"{float(model.dataset.explained_variance_ratio[1]):.2%}" in html
 
 
+@pytest.mark.slow
 def test_without_matplotlib_a_notebook_works_and_a_plot_says_what_to_install():
     script = """
 import sys; sys.modules["matplotlib"] = None

@@ -25,6 +25,7 @@ def plain_iteration(x, modes, scale=False, center=True):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("options", [{}, {"scale": "std"}, {"center": False}])
+@pytest.mark.mostly_slow(quick=1)
 def test_the_fill_is_the_fixed_point_of_the_plain_iteration(solver, options):
     x = low_rank(80, 40, (9, 6, 4), mean=280 * options.get("center", 0.001))
     x[hide(x, 0.2)] = np.nan
@@ -35,6 +36,7 @@ def test_the_fill_is_the_fixed_point_of_the_plain_iteration(solver, options):
 
 
 @pytest.mark.parametrize("solver", ["covariance", "gram"])
+@pytest.mark.slow
 def test_hidden_values_come_back_five_times_better_than_with_the_mean(solver, small_blocks):
     truth = low_rank(120, 60, (9, 6, 4), noise=0.01)
     hidden = hide(truth, 0.2)
@@ -46,6 +48,7 @@ def test_hidden_values_come_back_five_times_better_than_with_the_mean(solver, sm
     assert error("iterate") < error("mean") / 5
 
 
+@pytest.mark.slow
 def test_both_orientations_agree_with_anomalies_a_mask_and_an_empty_sample():
     field = sea(steps=96)
     field = (field + 30 * np.sin(field.time.dt.month + field.lon)).where(~hide(field, 0.1))

@@ -51,6 +51,7 @@ def assert_transform_repeats_scores(model, data):
 
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("scale", ["none", "std"])
+@pytest.mark.mostly_slow(quick=1)
 def test_centre_scale_and_weights_with_a_mask_and_an_empty_sample(solver, center, scale, tmp_path):
     field = sea() - 278
     field[[0, 17]] = np.nan
@@ -77,6 +78,7 @@ def test_centre_scale_and_weights_with_a_mask_and_an_empty_sample(solver, center
 
 @pytest.mark.parametrize("scale", ["none", "std"])
 @pytest.mark.parametrize("center", [True, False])
+@pytest.mark.mostly_slow(quick=2)
 def test_gaps_filled_with_the_mean(solver, scale, center):
     field = with_gaps(sea() - 278)
     field[9] = np.nan
@@ -85,6 +87,7 @@ def test_gaps_filled_with_the_mean(solver, scale, center):
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_samples_with_gaps_dropped(solver):
     field = sea()
     field[3, 0, 0] = field[40, 6, 11] = field[41] = np.nan
@@ -113,6 +116,7 @@ def test_a_single_gap_is_located_exactly(solver):
         pipeline.fit(field, solver=solver)
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_a_mask_that_changes_between_chunks_is_gaps(solver, tmp_path):
     field = sea()
     field[30:, 0] = np.nan
@@ -129,6 +133,7 @@ def test_an_infinity_is_named_by_its_labels(solver):
 
 @pytest.mark.parametrize(("anomalies", "detrend"), [("month", False), (None, True), ("month", True)])
 @pytest.mark.parametrize("scale", ["none", "std"])
+@pytest.mark.mostly_slow(quick=2)
 def test_anomalies_and_trend_are_one_regression(solver, anomalies, detrend, scale, tmp_path):
     field = seasonal(sea())
     field[20] = np.nan
@@ -155,6 +160,7 @@ def test_preparation_is_undone_by_reconstruct(solver):
 
 
 @pytest.mark.parametrize("center", [True, False])
+@pytest.mark.mostly_slow(quick=1)
 def test_a_base_period(solver, center):
     field = seasonal(sea())
     anomalies = field.groupby("time.month") - field.sel(time=slice("2001", "2002")).groupby("time.month").mean()
@@ -165,6 +171,7 @@ def test_a_base_period(solver, center):
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_gaps_are_filled_before_the_regression(solver):
     field = with_gaps(seasonal(sea()))
     model = pipeline.fit(field, n_components=3, solver=solver, anomalies="month", missing="mean")
@@ -181,6 +188,7 @@ def test_a_constant_feature_has_loading_zero_and_comes_back(solver):
     np.testing.assert_array_equal(model.reconstruct()[:, 3], 0.1)
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_missing_genotype_calls_are_gaps(solver):
     random = np.random.default_rng(0)
     frequencies = random.uniform(0.1, 0.9, (3, 300))[np.arange(60) % 3]
@@ -209,6 +217,7 @@ def test_poles_in_float32(solver):
     )
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_sparse_input_matches_dense(solver):
     from scipy.sparse import random_array
 

@@ -48,6 +48,7 @@ def chromium():
     return found
 
 
+@pytest.mark.slow
 def test_the_page_shows_its_pictures_and_keeps_labels_as_text(chromium, tmp_path):
     pipeline.fit(hostile(), n_components=2, output=tmp_path / "r.zarr")
     page = report_on(tmp_path / "r.zarr", "--modes", 1)

@@ -30,6 +30,7 @@ def test_the_tables_hold_the_extremes_and_the_settings(tmp_path):
     assert "Loadings of mode 1" in page.pictures and "Loadings of mode 2" not in page.pictures
 
 
+@pytest.mark.slow
 def test_several_variables_without_scores(tmp_path):
     data = xr.Dataset({"z": levels(), "index": 9 * levels().isel(lat=0, lon=0, level=1, drop=True)})
     pipeline.fit(data, n_components=1, scores=False, output=tmp_path / "r.zarr")
@@ -38,12 +39,14 @@ def test_several_variables_without_scores(tmp_path):
     assert {row[0] for row in page.tables[1][1:]} == {"z", "index"}
 
 
+@pytest.mark.slow
 def test_a_missed_tolerance_heads_the_page(tmp_path):
     with pytest.warns(pipeline.AccuracyWarning):
         pipeline.fit(low_rank(30, 6), n_components=1, tolerance=1e-30, output=tmp_path / "r.zarr")
     assert "missed its tolerance of 1e-30" in report_on(tmp_path / "r.zarr", "--modes", 0).html
 
 
+@pytest.mark.slow
 def test_the_input_is_shown_only_while_it_is_the_one_that_was_fitted(tmp_path):
     source, result = store(sea(12), tmp_path / "in.zarr", {}), tmp_path / "r.zarr"
     pipeline.fit(source, n_components=1, scores=False, output=result)
@@ -59,6 +62,7 @@ def test_the_input_is_shown_only_while_it_is_the_one_that_was_fitted(tmp_path):
     assert not shown() and shown("--input", moved)
 
 
+@pytest.mark.slow
 def test_the_sample_shown_is_one_that_was_selected(tmp_path):
     source = store(sea(30), tmp_path / "in.zarr", {})
     pipeline.fit(source, n_components=1, select={"time.month": [6, 7]}, output=tmp_path / "r.zarr")
@@ -66,6 +70,7 @@ def test_the_sample_shown_is_one_that_was_selected(tmp_path):
     assert "Original: 2000-06-01" in pictures["The first sample beside its reconstruction"]
 
 
+@pytest.mark.slow
 def test_a_rotated_result_has_no_sampling_errors(tmp_path):
     rotated = pipeline.fit(table(), n_components=2).rotate().save(tmp_path / "r.zarr")
     page = report_on(tmp_path / "r.zarr", "--modes", 1)
@@ -74,6 +79,7 @@ def test_a_rotated_result_has_no_sampling_errors(tmp_path):
     assert page.tables[1][1][0] == f"s{rotated.dataset.scores.values[:, 0].argmax()}"
 
 
+@pytest.mark.slow
 def test_a_label_from_a_table_is_matched_by_identifier(result, tmp_path):
     rows = [f"s1;s{i};p{i}" for i in reversed(range(40))]
     (tmp_path / "labels.csv").write_text("\r\n".join(["family;id;place", *rows]), encoding="utf-8-sig")
@@ -123,6 +129,7 @@ def test_nothing_is_replaced_unasked(result, tmp_path):
         ("tables/USArrests.csv", {"scale": "std"}, "Murder", "Florida"),
     ],
 )
+@pytest.mark.slow
 def test_real_data(name, settings, in_loadings, in_tables, tmp_path):
     pipeline.fit(shared(name), n_components=1, output=tmp_path / "r.zarr", **settings)
     page = report_on(tmp_path / "r.zarr")

@@ -53,6 +53,7 @@ def fit_command(folder, cluster, **options):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_killing_a_worker_changes_nothing(cluster, tmp_path, solver):
     path, data = stored(tmp_path, solver)
     settings = {"n_components": 3, "solver": solver, "scheduler": cluster.file}
@@ -69,6 +70,7 @@ def test_killing_a_worker_changes_nothing(cluster, tmp_path, solver):
     assert len(lines(tmp_path / "reads")) == 2 * needed  # what it had finished came from the checkpoints
 
 
+@pytest.mark.slow
 def test_waits_for_queued_workers_and_outlasts_losing_them_all(cluster, tmp_path):
     _, data = stored(tmp_path)
     command = fit_command(tmp_path, cluster)
@@ -79,6 +81,7 @@ def test_waits_for_queued_workers_and_outlasts_losing_them_all(cluster, tmp_path
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(data, 3))
 
 
+@pytest.mark.slow
 def test_stops_waiting_when_dask_is_configured_to(cluster):
     with (
         dask.config.set({"distributed.scheduler.no-workers-timeout": "1s"}),
@@ -87,6 +90,7 @@ def test_stops_waiting_when_dask_is_configured_to(cluster):
         pipeline.fit(TALL, scheduler=cluster.address)
 
 
+@pytest.mark.slow
 def test_goes_on_through_repeated_losses_only_while_it_gets_further(tmp_path):
     path, data = stored(tmp_path)
     cluster = Cluster(tmp_path, {"distributed.scheduler.allowed-failures": 0})
@@ -106,6 +110,7 @@ def test_goes_on_through_repeated_losses_only_while_it_gets_further(tmp_path):
         cluster.close()
 
 
+@pytest.mark.slow
 def test_the_active_client_sets_the_budget_and_shares_out_few_tasks(cluster, tmp_path):
     path, data = stored(tmp_path)
     cluster.add(reads(tmp_path, "first"), nthreads=8, memory_limit="4GB")
@@ -148,6 +153,7 @@ def test_explains_a_scheduler_that_is_not_there(monkeypatch, tmp_path):
         (partial(processes.lack_the_mount, "/fast/"), "cannot see the scratch"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_explains_an_unfit_worker_before_any_read(cluster, tmp_path, prepare, message):
     path, _ = stored(tmp_path)
     cluster.add(reads(tmp_path), prepare)
@@ -157,6 +163,7 @@ def test_explains_an_unfit_worker_before_any_read(cluster, tmp_path, prepare, me
     assert not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.slow
 def test_without_an_output_scratch_is_checked_only_if_needed(cluster, tmp_path, monkeypatch):
     processes.restage(monkeypatch)
     cluster.add(prepare=partial(processes.lack_the_mount, "/pca-"))
@@ -168,6 +175,7 @@ def test_without_an_output_scratch_is_checked_only_if_needed(cluster, tmp_path, 
         pipeline.fit(by_sample, **settings)
 
 
+@pytest.mark.slow
 def test_a_late_worker_that_cannot_see_the_input_is_refused(cluster, tmp_path):
     stored(tmp_path)
     first = cluster.add(reads(tmp_path, kill_at=3))
@@ -177,6 +185,7 @@ def test_a_late_worker_that_cannot_see_the_input_is_refused(cluster, tmp_path):
     assert "cannot see the input" in command.ended(1).stderr
 
 
+@pytest.mark.slow
 def test_errors_of_tasks_are_those_of_a_local_run(cluster, tmp_path):
     cluster.add()
     infinite = TALL.copy()
@@ -193,6 +202,7 @@ def test_errors_of_tasks_are_those_of_a_local_run(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_stopping_the_client_stops_a_fold_in_its_middle(cluster, tmp_path, number, status):
     stored(tmp_path)
     cluster.add(reads(tmp_path, delay=0.4))
@@ -205,6 +215,7 @@ def test_stopping_the_client_stops_a_fold_in_its_middle(cluster, tmp_path, numbe
     wait_until(lambda: not any(cluster.client.processing().values()))
 
 
+@pytest.mark.slow
 def test_resumes_without_the_scheduler_that_was_killed(cluster, tmp_path):
     path, data = stored(tmp_path)
     cluster.add(reads(tmp_path, delay=0.1))
@@ -220,6 +231,7 @@ def test_resumes_without_the_scheduler_that_was_killed(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_a_run_on_threads_resumes_on_workers(cluster, tmp_path, solver, caplog):
     path, data = stored(tmp_path, solver)
     arguments = ("fit", path, tmp_path / "out.zarr", "--n-components", 3, "--solver", solver)
@@ -233,6 +245,7 @@ def test_a_run_on_threads_resumes_on_workers(cluster, tmp_path, solver, caplog):
     assert_matches(model, reference(data, 3))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_that_a_worker_finds_is_reported_by_the_client(cluster, tmp_path):
     path, data = stored(tmp_path)
     Command(tmp_path, "fit", path, tmp_path / "out.zarr", "--n-components", 3, only="in.zarr", kill_at=9).ended(-9)
@@ -243,6 +256,7 @@ def test_a_damaged_checkpoint_that_a_worker_finds_is_reported_by_the_client(clus
     assert_matches(model, reference(data, 3))
 
 
+@pytest.mark.slow
 def test_data_through_the_client_does_not_grow_with_the_samples(cluster, tmp_path, monkeypatch):
     from tornado.iostream import IOStream
 
@@ -283,6 +297,7 @@ print([name for name in os.environ if name.endswith("_NUM_THREADS")], psutil.Pro
 """
 
 
+@pytest.mark.slow
 def test_local_workers_from_a_script_without_a_main_guard(tmp_path):
     path, data = stored(tmp_path)
     (tmp_path / "script.py").write_text(_SCRIPT)
@@ -294,6 +309,7 @@ def test_local_workers_from_a_script_without_a_main_guard(tmp_path):
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(data, 3))
 
 
+@pytest.mark.slow
 def test_local_workers_listen_on_loopback_and_die_with_the_client(tmp_path):
     path, _ = stored(tmp_path)
     command = Command(tmp_path, "fit", path, tmp_path / "out.zarr", "--workers", 1, kill_at="/checkpoints", freeze=True)

@@ -12,6 +12,7 @@ X = np.maximum(low_rank(90, 20, mean=0), 0)
 
 @pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csc_matrix, np.array])
 @pytest.mark.parametrize("form", ["h5ad", "zarr", "memory"])
+@pytest.mark.mostly_slow(quick=2)
 def test_every_layout_gives_the_dense_answer_and_the_labels(kind, form, tmp_path):
     obs = pd.DataFrame({"type": pd.Categorical(["T", "B", None] * 30)}, pd.Index([f"c{i}" for i in range(90)]))
     given = data = anndata.AnnData(kind(X), obs, layers={"twice": kind(2 * X)})

@@ -26,6 +26,7 @@ def pixels(path):
     return open_source(path, Request()).fields["image"].read()
 
 
+@pytest.mark.slow
 def test_the_faces():
     dataset = pipeline.fit(shared("faces") / "s*" / "*.pgm", n_components=3).dataset
     np.testing.assert_allclose(dataset.explained_variance_ratio, [0.17609550, 0.12906636, 0.06841043], atol=1e-8)
@@ -49,6 +50,7 @@ def test_pixels_are_read_exactly(tmp_path, ending, shape, dtype):
     np.testing.assert_array_equal(pixels(save(tmp_path, stack, ending)), stack)
 
 
+@pytest.mark.slow
 def test_fit_plan_and_transform_on_a_cluster(tmp_path):
     stack = pictures((6, 8, 3))
     folder = save(tmp_path / "in", stack)

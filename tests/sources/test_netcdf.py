@@ -38,6 +38,7 @@ def test_files_are_joined_in_the_order_of_their_dates(tmp_path, small_blocks, so
     np.testing.assert_array_equal(model.dataset.time, data.time)
 
 
+@pytest.mark.slow
 def test_plan_transform_and_a_cluster(tmp_path):
     data = sea()
     files = split(data, tmp_path / "in", 5)
@@ -74,6 +75,7 @@ def test_any_selection_reads_the_right_cells(tmp_path, monkeypatch, encoding):
         np.testing.assert_array_equal(field.read(index), data[index])
 
 
+@pytest.mark.slow
 def test_threads_read_at_once_and_leave_no_file_open(tmp_path):
     data = sea(40).assign_coords(name=("time", [f"step {number}" for number in range(40)]))
     files = split(data, tmp_path, 2, encoding={"sst": {"zlib": True}})
@@ -173,6 +175,7 @@ def test_interleaved_files_are_sorted_with_a_warning(tmp_path):
 
 @pytest.mark.parametrize(("calendar", "start"), [("360_day", "0001"), ("noleap", "1850"), ("standard", "2261")])
 @pytest.mark.filterwarnings("ignore:Unable to decode time axis")
+@pytest.mark.mostly_slow(quick=1)
 def test_calendars(tmp_path, calendar, start):
     dates = xr.date_range(f"{start}-01-01", periods=30, freq="MS", calendar=calendar, use_cftime=True)
     data = sea(30).assign_coords(time=dates)

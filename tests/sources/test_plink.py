@@ -49,6 +49,7 @@ def standardised(calls, like=None):
     return np.nan_to_num((calls - 2 * p) / np.where(spread > 0, spread, np.inf))
 
 
+@pytest.mark.slow
 def test_hapmap_gives_the_eigenvalues_of_plink2():
     dataset = pipeline.fit(shared("genotypes/hapmap3.bed"), **BINOMIAL | {"n_components": 5}).dataset
     printed = [float(f"{each:.6g}") for each in dataset.singular_values.values**2 / 14_079]
@@ -66,6 +67,7 @@ def test_every_solver(tmp_path, small_blocks, monkeypatch, solver):
 
 
 @pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.mostly_slow(quick=1)
 def test_a_missing_call_is_a_gap_under_any_scale(tmp_path, converted):
     calls = cohort()
     path = write(tmp_path / "a", calls)
@@ -81,6 +83,7 @@ def test_a_missing_call_is_a_gap_under_any_scale(tmp_path, converted):
         pipeline.fit(path)
 
 
+@pytest.mark.slow
 def test_chromosomes_are_joined_in_natural_order_on_a_cluster(tmp_path):
     calls, variants = cohort(), sites()
     for chromosome, part in variants.groupby("chr"):

@@ -35,7 +35,10 @@ def alleles(counts):
     return np.where(np.isnan(counts.T)[..., None], -1, np.stack([counts.T == 2, counts.T >= 1], axis=-1))
 
 
-@pytest.mark.parametrize(("zarr_format", "settings"), [(2, {"workers": 1}), (3, {"solver": "covariance"})])
+@pytest.mark.parametrize(
+    ("zarr_format", "settings"),
+    [pytest.param(2, {"workers": 1}, marks=pytest.mark.slow), (3, {"solver": "covariance"})],
+)
 def test_stores_are_joined_along_the_variants(tmp_path, zarr_format, settings):
     counts = cohort()
     for first in (0, 100):

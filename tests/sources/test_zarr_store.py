@@ -37,7 +37,7 @@ def test_the_store_from_netcdf_c():
     np.testing.assert_allclose(dataset.explained_variance_ratio, [0.48986294, 0.12918750, 0.07131099], atol=1e-8)
 
 
-@pytest.mark.parametrize(("zarr_format", "with_folder"), [(2, False), (3, True)])
+@pytest.mark.parametrize(("zarr_format", "with_folder"), [(2, False), pytest.param(3, True, marks=pytest.mark.slow)])
 def test_a_zipped_store(tmp_path, zarr_format, with_folder):
     data = sea()
     archive = zipped(store(data, tmp_path / "a.zarr", {"time": 7}, zarr_format=zarr_format), with_folder)
@@ -63,6 +63,7 @@ def test_a_damaged_zip(tmp_path):
 
 @pytest.mark.parametrize(("zarr_format", "in_zip"), [(2, False), (3, False), (2, True), (3, True)])
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.mostly_slow(quick=1)
 def test_a_group_inside_a_store(tmp_path, zarr_format, in_zip):
     data = sea()
     data.to_zarr(tmp_path / "a.zarr", group="ocean/monthly", zarr_format=zarr_format)

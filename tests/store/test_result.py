@@ -23,6 +23,7 @@ def plainly_opened(path):
 
 
 @pytest.mark.parametrize("solver", ["covariance", "gram"])
+@pytest.mark.mostly_slow(quick=1)
 def test_plain_xarray_opens_it(solver, tmp_path):
     field = sea().astype(np.float32).assign_coords(ship=("time", [f"Ægir {i}" for i in range(60)]))
     model = pipeline.fit(field, n_components=3, solver=solver, output=tmp_path / "out")
@@ -58,6 +59,7 @@ LABELS = {
 
 @pytest.mark.parametrize("kind", LABELS)
 @pytest.mark.parametrize("chunk_bytes", [8_000_000, 300])
+@pytest.mark.mostly_slow(quick=1)
 def test_labels_survive_fit_save_and_load(kind, chunk_bytes, monkeypatch, tmp_path):
     monkeypatch.setattr(outputs, "CHUNK_BYTES", chunk_bytes)
     field = LABELS[kind](sea())

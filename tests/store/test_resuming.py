@@ -82,6 +82,7 @@ def old(tmp_path_factory):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_a_fit_survives_kills_at_random_points(tmp_path, old, solver):
     data = stored(tmp_path, solver)
     arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr", "--n-components", 3, "--solver", solver)
@@ -89,6 +90,7 @@ def test_a_fit_survives_kills_at_random_points(tmp_path, old, solver):
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(data, 3))
 
 
+@pytest.mark.slow
 def test_a_kill_before_a_note_is_renamed_leaves_no_litter(tmp_path, old):
     stored(tmp_path)
     arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr", "--n-components", 3)
@@ -96,6 +98,7 @@ def test_a_kill_before_a_note_is_renamed_leaves_no_litter(tmp_path, old):
     survives_kills(tmp_path, arguments, old, lambda steps: [f".draft {partial}/publishing"])
 
 
+@pytest.mark.slow
 def test_a_restaged_fit_survives_kills_and_the_loss_of_its_spools(tmp_path, old):
     store(WIDE[:, :2000], tmp_path / "in.zarr", (10, 2000))
     arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr", "--n-components", 3, "--solver", "gram")
@@ -112,6 +115,7 @@ def test_a_restaged_fit_survives_kills_and_the_loss_of_its_spools(tmp_path, old)
 
 
 @pytest.mark.parametrize("command", ["transform", "update", "convert"])
+@pytest.mark.slow
 def test_other_commands_survive_kills_and_go_on_inside_a_pass(tmp_path, old, command):
     stored(tmp_path)
     arguments = (command, *[old] * (command != "convert"), tmp_path / "in.zarr", tmp_path / "out.zarr")
@@ -133,6 +137,7 @@ def test_other_commands_survive_kills_and_go_on_inside_a_pass(tmp_path, old, com
     xr.testing.assert_equal(opened(tmp_path / "out.zarr"), new)
 
 
+@pytest.mark.slow
 def test_survives_a_kill_at_each_step_of_the_swap(tmp_path, old):
     store(TALL[:200], tmp_path / "in.zarr", (200, 100))
     arguments = ("fit", tmp_path / "in.zarr", tmp_path / "out.zarr")
@@ -145,6 +150,7 @@ def test_survives_a_kill_at_each_step_of_the_swap(tmp_path, old):
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.slow
 def test_after_a_kill_at_80_percent_the_rerun_reads_under_40(tmp_path, solver):
     data = stored(tmp_path, solver)
     flags = ("--solver", solver, "--overwrite")
@@ -165,6 +171,7 @@ def test_a_rewrite_in_place_is_noticed(tmp_path):
     assert_matches(model, reference(np.vstack([TALL[-300:], TALL[300:]]), 3))
 
 
+@pytest.mark.slow
 def test_other_mathematics_starts_afresh_but_a_mistyped_command_costs_nothing(tmp_path):
     stored(tmp_path)
     settings = {"output": tmp_path / "out.zarr", "n_components": 3}
@@ -176,6 +183,7 @@ def test_other_mathematics_starts_afresh_but_a_mistyped_command_costs_nothing(tm
     assert_matches(pipeline.fit(tmp_path / "in.zarr", **settings, scale="std"), reference(TALL, 3, scale=True))
 
 
+@pytest.mark.slow
 def test_checkpoints_in_scratch_do_not_vouch_for_a_removed_output(tmp_path):
     stored(tmp_path)
     fit(tmp_path, "--scratch", tmp_path / "fast", only="in.zarr", kill_at=2 * CHUNKS - 3).ended(-9)
@@ -193,6 +201,7 @@ def test_checkpoints_in_scratch_do_not_vouch_for_a_removed_output(tmp_path):
         (CHUNKS + 5, "effort", "so the work starts again"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_torn_checkpoints_are_reported_and_done_again(tmp_path, kill_at, files, message):
     stored(tmp_path)
     fit(tmp_path, only="in.zarr", kill_at=kill_at).ended(-9)
@@ -210,6 +219,7 @@ def another_boot():
 
 
 @pytest.mark.parametrize("snapshot", [False, True])
+@pytest.mark.slow
 def test_after_a_power_cut_only_what_was_flushed_is_trusted(tmp_path, snapshot):
     stored(tmp_path)
     partial = tmp_path / "out.zarr.partial"
@@ -233,6 +243,7 @@ def test_after_a_power_cut_only_what_was_flushed_is_trusted(tmp_path, snapshot):
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(TALL, 3))
 
 
+@pytest.mark.slow
 def test_a_task_that_outlives_its_client_cannot_spoil_a_run_with_another_selection(tmp_path):
     field = xr.DataArray(TALL, {"sample": np.arange(len(TALL))}, ("sample", "feature"), name="x")
     store(field, tmp_path / "in.zarr", {"sample": 300})
@@ -261,6 +272,7 @@ def test_a_task_that_outlives_its_client_cannot_spoil_a_run_with_another_selecti
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_signal_stops_the_threads_and_keeps_their_work(tmp_path, number, status):
     stored(tmp_path)
     command = fit(tmp_path, only="in.zarr", delay=0.2)

@@ -53,6 +53,7 @@ def assert_no_secret(error):
         error = error.__cause__ or error.__context__
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_fits_a_store_that_cannot_be_listed(tmp_path, host, caplog):
     zarr.consolidate_metadata(store(sea(), tmp_path / "in.zarr", {"time": 10}))
     with caplog.at_level("INFO", "pipeline"):

@@ -81,6 +81,7 @@ def frozen_fit(folder, given, at):
     return command
 
 
+@pytest.mark.slow
 def test_a_second_run_on_one_output_is_refused_and_harms_nothing(tmp_path, given):
     first = frozen_fit(tmp_path, given, "scores/c/5")
     with pytest.raises(StorageError, match="Another run is writing"):
@@ -90,6 +91,7 @@ def test_a_second_run_on_one_output_is_refused_and_harms_nothing(tmp_path, given
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(DATA, 3))
 
 
+@pytest.mark.slow
 def test_a_run_whose_folder_was_removed_does_not_publish(tmp_path, given):
     first = frozen_fit(tmp_path, given, "in.zarr/c/5")
     shutil.rmtree(tmp_path / "out.zarr.partial")
@@ -102,6 +104,7 @@ def test_a_run_whose_folder_was_removed_does_not_publish(tmp_path, given):
     assert_matches(pipeline.load(tmp_path / "out.zarr"), reference(DATA, 3))
 
 
+@pytest.mark.slow
 def test_finishing_a_killed_publish_spares_what_was_put_there_since(tmp_path, given):
     output = tmp_path / "out.zarr"
     Command(tmp_path, "fit", given, output, "--n-components", 3, kill_at=f"/result {output}").ended(-9)
@@ -115,6 +118,7 @@ def test_finishing_a_killed_publish_spares_what_was_put_there_since(tmp_path, gi
     assert not (tmp_path / "out.zarr.partial").exists()
 
 
+@pytest.mark.slow
 def test_an_input_that_changes_during_the_run_gives_no_result(tmp_path, given):
     command = frozen_fit(tmp_path, given, "scores/c/5")
     store(np.flip(DATA, 0), given, (300, 100), overwrite=True)
