@@ -5,24 +5,31 @@ import re
 import statistics
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import click
 
-from benchmarks.measure import measure
+from benchmarks import revisions
+from benchmarks.measure import CHECKOUT, Facts, measure
 from benchmarks.suites import SUITES, Entry
 
-Facts = dict[str, Any]
 HEADER = "| | seconds | × first row | kernel s | peak MB | reads | error | |\n|---|--:|--:|--:|--:|--:|--:|---|"
 
 
 class Bench:
-    def __init__(self, folder: Path, seconds: float, memory: float) -> None:
-        self.folder, self.seconds, self.memory = folder, seconds, memory
+    def __init__(self, folder: Path, seconds: float, memory: float, repeats: int) -> None:
+        self.folder, self.seconds, self.memory, self.repeats = folder, seconds, memory, repeats
 
-    def run(self, entry: Entry) -> Facts:
-        facts = measure(entry.contestant, self.folder / entry.store, entry.options, self.seconds, self.memory)
+    def prepare(self, entries: list[Entry]) -> None:
+        stores = dict.fromkeys(each.store for each in entries)
+        subprocess.run([sys.executable, "-m", "benchmarks.stores", self.folder, *stores], check=True)
+        for file in (file for store in stores for file in (self.folder / store, *(self.folder / store).rglob("*"))):
+            if file.is_file():  # into the page cache, so that the first contestant pays no more than the rest
+                subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
+
+    def run(self, entry: Entry, code: Path = CHECKOUT) -> Facts:
+        facts = measure(entry.contestant, self.folder / entry.store, entry.options, self.seconds, self.memory, code)
         if "variances" in facts:
             expected = json.loads((self.folder / f"{entry.store}.json").read_text())
             facts["error"] = max(abs(a / b - 1) for a, b in zip(facts.pop("variances"), expected, strict=True))
@@ -46,6 +53,22 @@ class Bench:
                 break
         assert best is not None
         return best
+
+    def beside_peers(self, entries: list[Entry], slow: float) -> list[str]:
+        results = [(entry, [facts]) for entry, facts in map(self.first_run, entries)]
+        for _ in range(self.repeats - 1):
+            for entry, runs in results:
+                if runs[0].get("seconds", self.seconds) < (2 * slow if entry.contestant.startswith("ours") else slow):
+                    runs.append(self.run(entry))
+        times = [each["seconds"] for each in results[0][1] if "seconds" in each] if results else []
+        return [_row(entry.label, runs, statistics.median(times) if times else None) for entry, runs in results]
+
+    def beside_revision(self, entry: Entry, old: Path) -> str:
+        runs: dict[Path, list[Facts]] = {old: [], CHECKOUT: []}
+        for number in range(self.repeats):
+            for code in reversed(runs) if number % 2 else runs:  # they take turns to go first
+                runs[code].append(self.run(entry, code))
+        return revisions.row(entry.label, runs[old], runs[CHECKOUT])
 
 
 def _row(label: str, runs: list[Facts], base: float | None) -> str:
@@ -73,31 +96,37 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.command(help=f"Run SUITES (default: all): {', '.join(SUITES)}.")
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITES]...")
 @click.option("--folder", type=Path, default="data/benchmark", show_default=True, help="For the stores, 20 GB in all.")
-@click.option("--repeats", default=3, show_default=True, help="Interleaved runs of each; the median is reported.")
+@click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=3,
+    show_default=True,
+    help="Interleaved runs of each; the median is reported.",
+)
 @click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
 @click.option("--seconds", default=120.0, show_default=True, help="The cap on one run, in seconds.")
 @click.option("--memory", default=8.0, show_default=True, help="The cap on one run, in GB.")
 @click.option("--only", default="", help="Only the entries whose labels match one of these patterns, split at commas.")
+@click.option("--against", metavar="REVISION", help="Compare with this package at a git revision, instead of peers.")
 def main(
-    suites: tuple[str, ...], folder: Path, repeats: int, slow: float, seconds: float, memory: float, only: str
+    suites: tuple[str, ...],
+    folder: Path,
+    repeats: int,
+    slow: float,
+    seconds: float,
+    memory: float,
+    only: str,
+    against: str | None,
 ) -> None:
-    bench = Bench(folder.absolute(), seconds, memory * 1e9)
-    for name in suites or SUITES:
-        entries = [each for each in SUITES[name] if any(re.search(word, each.label) for word in only.split(","))]
-        stores = dict.fromkeys(each.store for each in entries)
-        subprocess.run([sys.executable, "-m", "benchmarks.stores", folder, *stores], check=True)
-        for file in (file for store in stores for file in (folder / store, *(folder / store).rglob("*"))):
-            if file.is_file():  # into the page cache, so that the first contestant pays no more than the rest
-                subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
-        results = [(entry, [facts]) for entry, facts in map(bench.first_run, entries)]
-        for _ in range(repeats - 1):
-            for entry, runs in results:
-                if runs[0].get("seconds", seconds) < (slow if not entry.contestant.startswith("ours") else 2 * slow):
-                    runs.append(bench.run(entry))
-        times = [each["seconds"] for each in results[0][1] if "seconds" in each] if results else []
-        click.echo(f"\n### {name}\n\n{HEADER}")
-        for entry, runs in results:
-            click.echo(_row(entry.label, runs, statistics.median(times) if times else None))
+    bench = Bench(folder.absolute(), seconds, memory * 1e9, repeats)
+    with revisions.unpacked(against) if against else nullcontext() as old:
+        for name in suites or SUITES:
+            entries = [each for each in SUITES[name] if any(re.search(word, each.label) for word in only.split(","))]
+            if old:
+                entries = [each for each in entries if each.contestant == "ours"]
+            bench.prepare(entries)
+            rows = [bench.beside_revision(each, old) for each in entries] if old else bench.beside_peers(entries, slow)
+            click.echo("\n".join([f"\n### {name}\n", revisions.header(against) if against else HEADER, *rows]))
 
 
 main()

@@ -93,30 +93,37 @@ def arithmetic(path: Path, out: Path, flops: float, dtype: str = "float32") -> T
     return lambda: {"seconds": flops * min(once() for _ in range(4)) / (2 * 3000**3)}
 
 
-def ours(path: Path, out: Path, checkpoints: bool = True, written: bool = True, **settings: Any) -> Timed:
-    import pipeline.api
-    from pipeline.store.workspace import Workspace
+def ours(path: Path, out: Path, written: bool = True, **settings: Any) -> Timed:
+    """Through the public interface alone, so that it runs at any revision."""
+    from pipeline import fit, plan
 
-    if not checkpoints:  # as for an input without a fingerprint
-        begin = Workspace.begin
-        Workspace.begin = lambda workspace, fingerprint, *work: begin(workspace, None, *work)
     settings = {"n_components": MODES, "output": out / "result" if written else None, **settings}
 
     def run() -> dict[str, Any]:
         start = time.perf_counter()
-        dataset = pipeline.fit(path, **settings).dataset
+        dataset = fit(path, **settings).dataset
         seconds = time.perf_counter() - start
-        plan = pipeline.plan(path, **settings)
+        planned = plan(path, **settings)
         return {
             "seconds": seconds,
             "variances": dataset.explained_variance.values,
             "reads": dataset.passes,
-            "planned_bytes": plan.peak_memory_bytes,
+            "code": str(Path(sys.modules["pipeline"].__file__).parent),  # logged, to show which revision ran
+            "planned_bytes": planned.peak_memory_bytes,
             "note": f"{dataset.solver}, {dataset.precision}"
-            + f"; {dataset.scratch_passes} reads of a restaged copy" * plan.restaged,
+            + f"; {dataset.scratch_passes} reads of a restaged copy" * planned.restaged,
         }
 
     return run
+
+
+def ours_without_checkpoints(path: Path, out: Path) -> Timed:
+    """No setting turns them off, so the input is made to look as if it had no fingerprint."""
+    from pipeline.store.workspace import Workspace
+
+    begin = Workspace.begin
+    Workspace.begin = lambda workspace, fingerprint, *work: begin(workspace, None, *work)
+    return ours(path, out)
 
 
 def ours_on_workers(path: Path, out: Path, workers: int, **settings: Any) -> Timed:

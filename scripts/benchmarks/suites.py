@@ -120,7 +120,7 @@ SUITES: dict[str, list[Entry]] = {
     ],
     **{
         f"checkpoints-{name}": [
-            entry("without checkpoints", "ours", store, checkpoints=False),
+            entry("without checkpoints", "ours_without_checkpoints", store),
             entry("with checkpoints", "ours", store),
         ]
         for name, store in (("tall", "tall.zarr"), ("field", "field-48.zarr"), ("square", "square.zarr"))
