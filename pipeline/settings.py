@@ -86,6 +86,7 @@ class Mathematics(_Strict):
     n_components: int | float | None = Field(
         None, description="A count, or a fraction of the variance. Default: 10, or the rank if lower."
     )
+    log1p: bool = Field(False, description="Take log(1 + x) of each value first.")
     center: bool = Field(True, description="Subtract each feature's mean.")
     scale: Literal["none", "std", "binomial"] = Field(
         "none", description="Divide each feature by its standard deviation, or by sqrt(2p(1-p))."
@@ -138,6 +139,8 @@ class Mathematics(_Strict):
     def _consistent(self) -> Self:
         if self.base_period and not self.anomalies:
             raise ValueError("base_period needs anomalies, such as anomalies: month")
+        if self.log1p and self.scale == "binomial":
+            raise ValueError("log1p cannot be combined with scale: binomial, which needs the genotypes themselves")
         if self.missing == "iterate" and isinstance(self.n_components, float):
             raise ValueError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count")
         if self.updatable and (self.anomalies or self.detrend or self.missing in ("mean", "iterate")):

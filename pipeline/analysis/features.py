@@ -17,8 +17,8 @@ def patterns(result: Result) -> xr.DataArray | xr.Dataset:
     """What a score of one standard deviation adds to each feature."""
     spread = np.sqrt(result.dataset["explained_variance"].to_numpy())
     found = {}
-    for variable, described in result.variables.items():
-        units = {"units": described["attrs"]["units"]} if "units" in described["attrs"] else {}
+    for variable in result.variables:
+        units = _stored(result, "feature_std", variable).attrs  # none if the recipe has changed them
         found[variable] = _in_units(result, variable, np.diag(spread)).assign_attrs(units)
     return _by_variable(found, "pattern")
 

@@ -25,6 +25,7 @@ _CALENDAR_DAYS = {"360_day": 360, "noleap": 365, "365_day": 365, "all_leap": 366
 class Prepared(Fitted):
     def __init__(self, result: Result, data: Data) -> None:
         super().__init__(result, data)
+        self.raw = da.log1p(self.raw) if self.settings.log1p else self.raw
         self.mean, self.factor = (da.nan_to_num(self.stored(name)[0]) for name in (MEAN, FACTOR))
 
     @cached_property

@@ -16,6 +16,7 @@ from pipeline.kernels.tile import Tile
 from pipeline.labels.design import Design, Rows
 from pipeline.prepare.centring import Centre, Spread, Uncentre
 from pipeline.prepare.filling import Fill
+from pipeline.prepare.log1p import Log1p
 from pipeline.prepare.regression import Regression
 from pipeline.prepare.scaling import Scale, Weigh
 from pipeline.prepare.step import Affine, AffineStep, Known, Statistic, Step
@@ -43,6 +44,8 @@ class Recipe:
         steps.append(Weigh())
         if settings.missing == "iterate":
             steps.insert(0, Fill(replace(recipe, steps=tuple(steps))))
+        if settings.log1p:
+            steps.insert(0, Log1p())
         return replace(recipe, steps=tuple(steps))
 
     @property

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from pipeline.core.boxes import Array
 
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2  # a result gets the lowest version whose readers know all of its steps
 ROW = "table row"
 
 

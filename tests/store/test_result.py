@@ -101,7 +101,7 @@ def test_additions_are_ignored_and_a_newer_format_is_refused(copy):
     root["attributes"]["settings"] = root["attributes"]["settings"].replace("{", '{"future": 1, ', 1)
     (copy / "zarr.json").write_text(json.dumps(root))
     assert pipeline.load(copy).reconstruct().shape == (24, 5, 6)
-    zarr.open_group(copy).attrs["format_version"] = 2
+    zarr.open_group(copy).attrs["format_version"] = 3
     with pytest.raises(pipeline.PipelineError, match="Upgrade"):
         pipeline.load(copy)
 
