@@ -35,6 +35,12 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
 def _as_plain(value: Any) -> Any:
     """Labels as JSON holds them, so that a saved selection can be replayed."""
     if isinstance(value, slice):
@@ -91,6 +97,9 @@ class Mathematics(_Strict):
     scale: Literal["none", "std", "binomial"] = Field(
         "none", description="Divide each feature by its standard deviation, or by sqrt(2p(1-p))."
     )
+    clip: Annotated[float | None, BeforeValidator(_no_switch)] = Field(
+        None, gt=0, allow_inf_nan=False, description="Limit each scaled value to plus or minus this number."
+    )
     weights: Any = Field(None, description="'coslat' or a variable's name. Multiplies the scaled data.")
     missing: Missing = Field("error", description="What to do about scattered gaps.")
     anomalies: str | None = Field(
@@ -143,8 +152,11 @@ class Mathematics(_Strict):
             raise ValueError("log1p cannot be combined with scale: binomial, which needs the genotypes themselves")
         if self.missing == "iterate" and isinstance(self.n_components, float):
             raise ValueError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count")
-        if self.updatable and (self.anomalies or self.detrend or self.missing in ("mean", "iterate")):
-            cause = "anomalies" if self.anomalies else "detrend" if self.detrend else f"missing: {self.missing}"
+        if self.clip and self.missing == "iterate":
+            raise ValueError("clip cannot be combined with missing: iterate, whose fill needs linear steps. Use mean")
+        causes = [name for name in ("anomalies", "detrend", "clip") if getattr(self, name)]
+        if self.updatable and (causes or self.missing in ("mean", "iterate")):
+            cause = causes[0] if causes else f"missing: {self.missing}"
             raise ValueError(
                 f"updatable cannot be combined with {cause}, because new samples would change how "
                 "the old ones are prepared. Drop one of the two"

@@ -7,7 +7,8 @@ import xarray as xr
 
 from pipeline.analysis.inputs import unchanged_input
 from pipeline.analysis.modes import combined, score_covariance
-from pipeline.core.names import MODE
+from pipeline.core.names import MODE, RECENTRED_STD
+from pipeline.runtime.lazy import as_dask
 from pipeline.settings import Settings
 from pipeline.store.result import Result, for_users
 from pipeline.store.schema import suffixed
@@ -28,7 +29,7 @@ def correlations(result: Result, settings: Settings) -> xr.DataArray | xr.Datase
 
     A centred feature's covariance with the scores follows from the eigenvalue equation, without the data.
     """
-    if settings.input is not None or not result.settings.center:
+    if measured := settings.input is not None or not result.settings.center:
         regressions = _measured(result, settings)
     else:
         covariance = score_covariance(result)
@@ -39,6 +40,10 @@ def correlations(result: Result, settings: Settings) -> xr.DataArray | xr.Datase
     found = {}
     for variable, regression in regressions.items():
         std = _stored(result, "feature_std", variable)
+        if result.holds(RECENTRED_STD, variable):  # the modes are of the features as a later step left them
+            recentred = result.field(RECENTRED_STD, variable)
+            std = std.copy(data=as_dask(recentred, recentred.chunks) if std.chunks else recentred.read())
+            std = std if measured else std * _stored(result, "feature_scale", variable)
         found[variable] = (regression / std.where(std > 0)).clip(-1, 1).where(real).drop_attrs(deep=False)
     return _by_variable(found, "correlation")
 

@@ -13,7 +13,7 @@ import xarray as xr
 
 from pipeline.analysis.fitted import Fitted
 from pipeline.core.boxes import Array
-from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, SLOPE
+from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, RECENTRED_MEAN, SLOPE, WEIGHT
 from pipeline.errors import InputError
 from pipeline.labels.layout import Data
 from pipeline.labels.selection import are_dates, labels_for, positions_of
@@ -122,7 +122,12 @@ class Prepared(Fitted):
 
     @cached_property
     def matrix(self) -> Any:
-        return self.anomalies * self.factor
+        matrix = self.anomalies * self.factor
+        if not self.settings.clip:
+            return matrix
+        weight, mean = (da.nan_to_num(self.stored(name)[0]) for name in (WEIGHT, RECENTRED_MEAN))
+        limit = self.settings.clip * weight
+        return self._masked(da.clip(matrix, -limit, limit) - mean * weight * self.settings.center)
 
 
 def _take(table: Array, rows: Array) -> Array:

@@ -13,7 +13,7 @@ import xarray as xr
 
 from pipeline.audit.checks import Check
 from pipeline.audit.matrix import Prepared
-from pipeline.core.names import STATE, STATISTICS
+from pipeline.core.names import RECENTRED_MEAN, RECENTRED_STD, STATE, STATISTICS, WEIGHT
 from pipeline.sources.arrays import field_of
 from pipeline.sources.source import Field
 
@@ -46,6 +46,8 @@ def check_preparation(prepared: Prepared) -> tuple[list[Check], Sizes]:
     }
     if settings.weights != "<array>":
         lazy["weights"] = (_weights(prepared), 1e-6, str(settings.weights or "none"))
+    if settings.clip:
+        lazy["clip"] = (statistics.clipped(), accuracy, "each feature's mean and standard deviation after it")
     if "mean_parts" in result.state:
         lazy["moments"] = (_moments(prepared, statistics.size), accuracy, "kept for updates; along random directions")
     squares = (prepared.matrix**2).sum() / max(count - 1, 1)
@@ -137,6 +139,16 @@ class _Statistics:
         squares = (values**2).sum(axis=0) - values.sum(axis=0) ** 2 / count
         found = da.sqrt(da.maximum(squares, 0) / (count - 1))
         return self._excess(prepared.stored("feature_std")[0], found)
+
+    def clipped(self) -> Any:
+        prepared, count, where = self.prepared, self.count, self.prepared.factor != 0
+        weight, mean, std = (prepared.stored(name)[0] for name in (WEIGHT, RECENTRED_MEAN, RECENTRED_STD))
+        values = prepared.matrix / da.where(where, weight, 1) - mean * (not self.settings.center)
+        values = da.where(prepared.live_samples[:, None], values, 0)
+        found = da.stack([values.sum(axis=0) / count, da.sqrt((values**2).sum(axis=0) / (count - 1)) - std])
+        return _excess(
+            found, 0, std + abs(mean), where, 32 * EPSILON * self.size * prepared.factor / da.where(where, weight, 1)
+        )
 
     def scale(self) -> Any:
         prepared, live = self.prepared, self.prepared.live_features

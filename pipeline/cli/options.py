@@ -16,6 +16,7 @@ _METAVARS = {
     "memory_limit": "SIZE",
     "scheduler": "ADDRESS|FILE",
     "scratch": "PATH",
+    "clip": "NUMBER",
     "tolerance": "NUMBER",
     "workers": "COUNT",
     "seed": "INTEGER",

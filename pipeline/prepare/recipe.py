@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array, Box
-from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, WEIGHT
+from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, RECENTRED_MEAN, RECENTRED_STD, WEIGHT
 from pipeline.errors import SettingsError
 from pipeline.kernels.tile import Tile
 from pipeline.labels.design import Design, Rows
 from pipeline.prepare.centring import Centre, Spread, Uncentre
+from pipeline.prepare.clip import Clip
 from pipeline.prepare.filling import Fill
 from pipeline.prepare.log1p import Log1p
 from pipeline.prepare.regression import Regression
@@ -41,6 +42,9 @@ class Recipe:
         if design:
             steps.append(Regression(design, restored, around_gaps=recipe.fills_gaps))
         steps += [Spread(optional=settings.scale != "std"), Uncentre(restored), Scale(settings.scale)]
+        if settings.clip:  # which moves the mean and changes the spread
+            steps += [Clip(settings.clip), Centre(RECENTRED_MEAN), Spread(RECENTRED_STD)]
+            steps.append(Uncentre("" if settings.center else RECENTRED_MEAN))
         steps.append(Weigh())
         if settings.missing == "iterate":
             steps.insert(0, Fill(replace(recipe, steps=tuple(steps))))
