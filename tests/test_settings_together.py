@@ -1,0 +1,193 @@
+"""Any legal combination of settings, on any kind of data, against a plain float64 reference.
+
+Each seed draws one case. A new setting joins `draw_settings`, and its meaning joins `Plain`.
+"""
+
+import warnings
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray as xr
+
+import pipeline
+from pipeline.settings import parse
+from tests.reference import SOLVERS, store
+
+MODES = 3
+LABELLED = ("xarray", "zarr", "netcdf")
+
+
+def pick(random, *choices):
+    return choices[random.integers(len(choices))]
+
+
+def draw_settings(random, form):
+    """Draws until the combination is legal."""
+    dated = form in LABELLED
+    while True:
+        settings = {
+            "solver": pick(random, "auto", *SOLVERS),
+            "log1p": pick(random, False, False, True),
+            "center": pick(random, True, True, False),
+            "scale": pick(random, "none", "std", "std", "binomial"),
+            "clip": pick(random, None, None, 1.5),
+            "missing": pick(random, "error", "mean", "mean", "drop", "iterate"),
+            "anomalies": pick(random, None, "season") if dated else None,
+            "base_period": pick(random, None, None, ["2000-01", "2001-06"]),
+            "detrend": pick(random, False, False, True),
+            "scores": pick(random, True, True, False),
+            "updatable": pick(random, False, False, True),
+            "weights": pick(random, None, "w") if dated else None,
+            "select": pick(random, None, {"time": {"start": "2000-01", "stop": "2002-06"}}) if dated else None,
+        }
+        try:
+            parse(settings)
+        except pipeline.PipelineError:
+            continue
+        if not (settings["updatable"] and settings["solver"] in ("gram", "krylov")):
+            return settings
+
+
+def draw_values(random, settings, form, samples, features):
+    strong = (random.standard_normal((samples, MODES)) * [3, 2, 1.3]) @ random.standard_normal((MODES, features))
+    values = strong / 4 + 0.1 * random.standard_normal((samples, features))
+    if settings["scale"] == "binomial":
+        values = np.clip(np.round(values + 1), 0, 2)
+    else:
+        values = np.maximum(values, 0) * 10 if form == "sparse" else (values - values.min()) * 10
+        values = values.round() if pick(random, True, False) else values.astype("f4").astype(float)
+    if pick(random, True, False):
+        values[:, 1] = np.nan
+        values[4] = np.nan
+    if settings["missing"] != "error":
+        share = 0.1 / features if settings["missing"] == "drop" else 0.02
+        values[random.random(values.shape) < share] = np.nan
+    exact = [dtype for dtype in ("f8", "f4", "i2") if np.array_equal(np.nan_to_num(values).astype(dtype), values)]
+    return values, pick(random, *(exact or ["f8", "f4"]))
+
+
+def as_input(random, values, dtype, form, weights, folder):
+    chunks = tuple(int(random.integers(3, size + 1)) for size in values.shape)
+    values = values.astype(dtype)
+    if form == "csv":
+        pd.DataFrame(values.astype(float)).add_prefix("x").add_prefix("s", axis=0).to_csv(folder / "in.csv")
+        return folder / "in.csv"
+    if form in ("numpy", "dask", "sparse"):
+        sparse = pick(random, scipy.sparse.csr_array, scipy.sparse.csc_array)
+        return {"numpy": np.asarray, "dask": lambda x: da.from_array(x, chunks), "sparse": sparse}[form](values)
+    coords = {"time": pd.date_range("2000-01-01", periods=len(values), freq="MS"), "w": ("x", weights)}
+    field = xr.DataArray(values, coords, ("time", "x"), name="v").transpose(*pick(random, ("time", "x"), ("x", "time")))
+    if form == "netcdf":
+        field.to_netcdf(folder / "in.nc")
+        return folder / "in.nc"
+    return store(field, folder / "in.zarr", dict(zip(("time", "x"), chunks, strict=True))) if form == "zarr" else field
+
+
+class Plain:
+    """The settings as the docs define them, a feature at a time."""
+
+    def __init__(self, values, settings, weights, dated):
+        self.settings, dates = settings, pd.date_range("2000-01-01", periods=len(values), freq="MS")
+        values = np.log1p(values) if settings["log1p"] else values
+        self.columns = ~np.isnan(values).all(axis=0)
+        self.weights = (weights if settings["weights"] else np.ones(len(weights)))[self.columns]
+        absent = np.isnan(values[:, self.columns][:, self.weights > 0])
+        self.rows = ~(absent.any(axis=1) if settings["missing"] == "drop" else absent.all(axis=1))
+        x, dates = values[self.rows][:, self.columns], dates[self.rows]
+        self.group = dates.month.to_numpy() % 12 // 3 if settings["anomalies"] else np.zeros(len(x), int)
+        self.time = ((dates - dates[0]).days.to_numpy() / 365 if dated else np.flatnonzero(self.rows)) * settings[
+            "detrend"
+        ]
+        self.in_base = dates < "2001-07" if settings["base_period"] else np.ones(len(x), bool)
+
+        gaps = np.isnan(x) & (self.weights > 0)
+        self.decompose(x)
+        for _ in range(3000 if settings["missing"] == "iterate" and gaps.any() else 0):
+            shares = 1 - self.squares[MODES:].sum() / (self.dimensions() - MODES) / self.squares[:MODES]
+            before, x = self.squares[:MODES], np.where(gaps, self.undone(self.scores * shares), x)
+            self.decompose(x)
+            if np.allclose(before, self.squares[:MODES], rtol=1e-12, atol=0):
+                break
+
+    def dimensions(self):
+        used = self.settings["center"]
+        if used and self.rows.all() and not self.settings["base_period"]:
+            used += len(set(self.group)) - 1 + self.settings["detrend"]
+        return min(self.rows.sum() - used, np.count_nonzero(self.weights * (self.divisor > 0)))
+
+    def removed_from(self, column):
+        has = ~np.isnan(column)
+        design = np.column_stack([self.group[:, None] == np.arange(4), self.time]).astype(float)
+        trend = np.linalg.lstsq(design[has], column[has])[0][-1] * self.time
+        removed = trend.copy()
+        for group in set(self.group):
+            members = has & (self.group == group)
+            members = members & self.in_base if (members & self.in_base).any() else members
+            removed[self.group == group] += (column - trend)[members].mean()
+        if self.settings["center"]:
+            return removed + np.nanmean(column - removed)
+        return removed if self.settings["anomalies"] else removed - np.nanmean(column)
+
+    def decompose(self, x):
+        settings, self.removed = self.settings, np.column_stack([self.removed_from(column) for column in x.T])
+        left, p = x - self.removed, np.nanmean(x, axis=0) / 2
+        left = np.where(np.isnan(left), np.nanmean(left, axis=0), left)
+        std = left.std(axis=0, ddof=1)
+        binomial = np.sqrt(np.maximum(2 * p * (1 - p), 0))
+        self.divisor = {"none": np.ones(len(p)), "std": std * (std > 1e-10), "binomial": binomial}[settings["scale"]]
+        left, self.shift = left / np.where(self.divisor > 0, self.divisor, np.inf), 0
+        if settings["clip"]:
+            left = left.clip(-settings["clip"], settings["clip"])
+            self.shift = left.mean(axis=0) * settings["center"]
+        matrix = (left - self.shift) * self.weights
+        _, singular, right = np.linalg.svd(matrix, full_matrices=False)
+        self.squares, self.components, self.scores = singular**2, right[:MODES], matrix @ right[:MODES].T
+
+    def undone(self, scores):
+        scaled = scores @ self.components / np.where(self.weights > 0, self.weights, np.inf) + self.shift
+        return scaled * self.divisor + self.removed
+
+
+@pytest.mark.mostly_slow(quick=40)
+@pytest.mark.parametrize("seed", range(200))
+def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
+    random = np.random.default_rng(seed)
+    form = pick(random, "numpy", "dask", "sparse", "sparse", "csv", "xarray", "xarray", "zarr", "netcdf")
+    shape = pick(random, (60, 14), (36, 50))
+    settings = draw_settings(random, form)
+    values, dtype = draw_values(random, settings, form, *shape)
+    weights = random.uniform(0.5, 2, shape[1]) * (np.arange(shape[1]) != 3)
+    data = as_input(random, values, dtype, form, weights, tmp_path)
+    if pick(random, True, False):
+        request.getfixturevalue("single_first")
+    plain = Plain(values[: 30 if settings["select"] else None], settings, weights, form in LABELLED)
+    output = pick(random, None, None, tmp_path / "out.zarr")
+    print(form, dtype, shape, settings, output)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(nearly all|no number)", pipeline.PipelineWarning)
+        model = pipeline.fit(data, n_components=MODES, output=output, **settings)
+    dataset, spread = model.dataset, np.sqrt(plain.squares[:MODES] / (plain.rows.sum() - 1))
+    assert dataset.converged and dataset.n_samples == plain.rows.sum()
+    assert dataset.format_version == (2 if settings["log1p"] or settings["clip"] else 1)
+    np.testing.assert_allclose(dataset.explained_variance, spread**2, rtol=1e-6)
+    np.testing.assert_allclose(dataset.explained_variance_ratio, plain.squares[:MODES] / plain.squares.sum(), rtol=2e-6)
+    components = dataset.components.values[:, plain.columns]
+    signs = np.sign(np.sum(components * plain.components, axis=1))
+    np.testing.assert_allclose(components * signs[:, None], plain.components, atol=2e-3)
+
+    expected = np.full((len(plain.rows), MODES), np.nan)
+    expected[plain.rows] = plain.scores * signs / spread
+    scores = model.transform(data, select=settings["select"]).compute()
+    for found in [scores, *([dataset.scores] if settings["scores"] else [])]:
+        np.testing.assert_allclose(found / spread, expected, atol=5e-3)
+
+    rebuilt = model.reconstruct(scores).transpose(*scores.dims[:1], ...).values[plain.rows][:, plain.columns]
+    rebuilt, used = np.log1p(rebuilt) if settings["log1p"] else rebuilt, plain.weights > 0
+    np.testing.assert_allclose(rebuilt[:, used], plain.undone(plain.scores)[:, used], atol=5e-3 * np.nanstd(rebuilt))
+    if seed % 4 == 0:
+        audit = pipeline.verify(model, data)
+        assert audit.passed, str(audit)
