@@ -4,10 +4,12 @@ Files are read by AnnData's on-disk specification, since the library's own reade
 copy each slice of a sparse matrix several times.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from pipeline.errors import InputError, SettingsError, listing, require, suggest
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.annotations import label_names, lazy_labels
 from pipeline.sources.packing import Packing
-from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, ReadCost, Reader, Request, Source, as_text
 from pipeline.sources.zarr_chunks import ZarrReader
 
 _DIMS = {"obs": "sample", "var": "feature"}
@@ -41,6 +43,8 @@ class _Store:
             yield self.group
             return
         h5py, location = require("h5py", "anndata"), self.location
+        with suppress(ImportError):  # most files need none of its filters
+            import_module("hdf5plugin")  # importing it teaches HDF5 zstd, Blosc and LZ4
         try:
             opened = (
                 nullcontext(location.path) if location.is_local else location.fs.open(location.path, block_size=2**20)
@@ -50,7 +54,8 @@ class _Store:
         except OSError as error:
             if error.errno or type(error) is not OSError:
                 raise  # the store's fault, not the file's
-            raise InputError(f"Cannot read {location} as HDF5: {error}. Restore the file.") from None
+            remedy = "" if "hdf5plugin" in sys.modules else " If it is compressed with zstd: pip install hdf5plugin"
+            raise InputError(f"Cannot read {location} as HDF5: {error}. Restore the file.{remedy}") from None
 
     def array(self, root: Any, path: str) -> Field:
         """An array of numbers, unread."""
@@ -62,7 +67,7 @@ class _Store:
         chunks = Grid.regular(array.shape, array.chunks or (1, *array.shape[1:]))
         remote = not self.location.is_local
         work = 3 * chunks.cells * array.dtype.itemsize + 8_000_000
-        speed = 5e-9 if array.compression else 3e-10
+        speed = 5e-9 if array.id.get_create_plist().get_nfilters() else 3e-10
         cost = ReadCost(work, array.ndim - 1, _HDF5_BYTES + _REMOTE_BYTES * remote, speed, remote)
         return Field(path, dims, chunks, array.dtype.newbyteorder("="), _Hdf5Reader(self, path, cost))
 
@@ -95,13 +100,19 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
     (location,) = locations
     store = _Store(location, None if location.suffix == ".h5ad" else zarr_store.open_node(location))
     with store.root() as root:
-        if not all(key in root and "_index" in root[key].attrs for key in _DIMS):
-            raise InputError(f"{location} is no AnnData of version 0.7 or later. Write it again with anndata.")
+        if not all(key in root and (_is_records(root[key]) or "_index" in root[key].attrs) for key in _DIMS):
+            raise InputError(f"{location} is no AnnData: it lacks the table obs or var. Write it again with anndata.")
         paths = {"X": "X"} if "X" in root else {}
         paths |= {name: f"layers/{name}" for name in root.get("layers", ())}
         fields = {name: _field(store, root, name, paths[name]) for name in _chosen(paths, request, str(location))}
         frames = {key: _stored_frame(store, root, key) for key in _DIMS}
-    return replace(_source(str(location), fields, frames), files=(finding.container_of(location)[0],))
+        unused = [*(name for name in paths if name not in fields), *["raw"] * ("raw" in root or "raw.X" in root)]
+    return replace(_source(str(location), fields, frames, unused), files=(finding.container_of(location)[0],))
+
+
+def _is_records(node: Any) -> bool:
+    """Before AnnData 0.7, obs and var were arrays of records, whose first field is the index."""
+    return hasattr(node, "fields") and bool(node.dtype.names)
 
 
 def from_anndata(data: Any, request: Request) -> Source:
@@ -113,7 +124,9 @@ def from_anndata(data: Any, request: Request) -> Source:
         matrices = {} if data.X is None else {"X": data.X}
         matrices |= {name: data.layers[name] for name in data.layers if name is not None}
         fields = {name: _held_field(name, matrices[name]) for name in _chosen(matrices, request, "the AnnData")}
-    return _source("the AnnData", fields, {key: _held_frame(getattr(data, key), dim) for key, dim in _DIMS.items()})
+    frames = {key: _held_frame(getattr(data, key), dim) for key, dim in _DIMS.items()}
+    unused = [name for name in data.layers if name is not None and name not in fields]
+    return _source("the AnnData", fields, frames, unused + ["raw"] * (data.raw is not None))
 
 
 def _chosen(matrices: Mapping[str, Any], request: Request, name: str) -> Sequence[str]:
@@ -128,7 +141,9 @@ def _chosen(matrices: Mapping[str, Any], request: Request, name: str) -> Sequenc
     return request.variables or ["X"]
 
 
-def _source(name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping[str, xr.Variable]]) -> Source:
+def _source(
+    name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping[str, xr.Variable]], unused: Sequence[str]
+) -> Source:
     """`frames` holds the columns of obs and of var, each with its index under the empty name."""
     coords: dict[str, xr.Variable] = {}
     renamed = []
@@ -136,19 +151,23 @@ def _source(name: str, fields: Mapping[str, Field], frames: Mapping[str, Mapping
         names = label_names(filter(None, frames[key]), [*coords, *_DIMS.values(), *fields])
         coords |= {names.get(column, dim): labels for column, labels in frames[key].items()}
         renamed += [f"{key}[{column!r}] as {new}" for column, new in names.items() if new != column]
-    notes = (f"Labels under other names: {listing(renamed)}",) if renamed else ()
-    return Source(name, fields, coords, sample_dims=(_DIMS["obs"],), notes=notes)
+    notes = [f"Labels under other names: {listing(renamed)}"] if renamed else []
+    if unused:
+        notes.append(f"The values are those of {listing(fields)}. The other matrices are left out: {listing(unused)}.")
+    return Source(name, fields, coords, sample_dims=(_DIMS["obs"],), notes=tuple(notes))
 
 
 def _field(store: _Store, root: Any, name: str, path: str) -> Field:
     node = root[path]
     if hasattr(node, "shape"):
         return replace(store.array(root, path), name=name)
-    encoding = node.attrs.get("encoding-type")
+    encoding, shape = node.attrs.get("encoding-type"), node.attrs.get("shape")
+    if "h5sparse_format" in node.attrs:  # before AnnData 0.7
+        encoding, shape = f"{as_text(np.asarray(node.attrs['h5sparse_format']))}_matrix", node.attrs["h5sparse_shape"]
     if encoding not in ("csr_matrix", "csc_matrix"):
         raise InputError(f"{path} of {store.location} is stored as {encoding!r}, which is no matrix.")
     data, indices, indptr = (store.array(root, f"{path}/{part}") for part in ("data", "indices", "indptr"))
-    rows, columns = map(int, node.attrs["shape"])
+    rows, columns = map(int, shape)
     stored = sparse_matrices.Stored(data, indices, indptr, (rows, columns), encoding == "csr_matrix")
     return sparse_matrices.stored_field(name, stored, f"{path} of {store.location}")
 
@@ -178,10 +197,13 @@ def _held_frame(frame: Any, dim: str) -> dict[str, xr.Variable]:
 
 def _stored_frame(store: _Store, root: Any, key: str) -> dict[str, xr.Variable]:
     frame, labels = root[key], {}
-    index = frame.attrs["_index"]
-    for name in (index, *(each for each in frame.attrs.get("column-order", ()) if each != index)):
+    records = _is_records(frame)
+    index, *columns = frame.dtype.names if records else (frame.attrs["_index"], *frame.attrs.get("column-order", ()))
+    for name in dict.fromkeys((index, *columns)):
+        if records and frame.dtype[name].shape:  # several numbers for each cell are no label
+            continue
         read: Callable[[int, int], Array] = partial(_read_labels, store, key, str(name))
-        node = frame[name]
+        node = frame if records else frame[name]
         sized = node if hasattr(node, "shape") else node["codes" if "codes" in node else "values"]
         labels["" if name == index else str(name)] = lazy_labels(_DIMS[key], read, sized.shape[0], read(0, 1).dtype)
     return labels
@@ -192,6 +214,10 @@ def _read_labels(store: _Store, key: str, name: str, start: int, stop: int) -> A
     run = slice(start, stop)
     with store.root() as root:
         frame = root[key]
+        if _is_records(frame):
+            values, categories = _plain(frame.fields(name)[run]), root.get(f"uns/{name}_categories")
+            is_coded = categories is not None and values.dtype.kind == "i"
+            return _decoded(_plain(np.atleast_1d(categories[()])), values) if is_coded else values
         node = frame[name]
         if hasattr(node, "shape") and "categories" in node.attrs:  # as version 0.7 wrote it
             return _decoded(_values(frame[f"__categories/{name}"], slice(None)), node[run])
@@ -204,9 +230,17 @@ def _values(node: Any, run: slice) -> Array:
     if not hasattr(node, "shape"):
         values = _values(node["values"], run)
         return np.where(node["mask"][run], "" if values.dtype.kind == "O" else np.nan, values)
-    if node.dtype.kind in "biuf":
-        return np.asarray(node[run], node.dtype.newbyteorder("="))
-    return np.asarray((node.asstr("utf-8", "replace") if hasattr(node, "asstr") else node)[run]).astype(object)
+    is_text = node.dtype.kind not in "biuf" and hasattr(node, "asstr")
+    return _plain(np.asarray((node.asstr("utf-8", "replace") if is_text else node)[run]))
+
+
+def _plain(values: Array) -> Array:
+    """Numbers in this machine's byte order, or text as `str`."""
+    if values.dtype.kind in "biuf":
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    if len(values) and isinstance(values[0], bytes):
+        return np.array([each.decode(errors="replace") for each in values], object)
+    return values.astype(object)
 
 
 def _decoded(categories: Array, codes: Array) -> Array:

@@ -1,4 +1,9 @@
+import subprocess
+import sys
+
 import anndata
+import h5py
+import hdf5plugin
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,3 +49,39 @@ def test_nullable_text_is_read_as_text(form, tmp_path):
     assert dataset["sample"].values.tolist() == list(names)
     assert dataset["barcode"].values[:2].tolist() == ["", "c1"]
     assert dataset["type"].values[:3].tolist() == ["T", "B", ""]
+
+
+@pytest.mark.parametrize("form", ["dense", "csr", "csc"])
+def test_a_file_from_before_version_0_7(form, tmp_path):
+    obs = np.array(
+        [(f"cé{i}".encode(), i % 3 - 1, i / 2) for i in range(90)], [("index", "S8"), ("type", "i1"), ("size", ">f4")]
+    )
+    var = np.array([(f"g{i}", i % 2) for i in range(20)], [("index", h5py.string_dtype()), ("variable", "?")])
+    with h5py.File(path := tmp_path / "old.h5ad", "w") as file:
+        file["obs"], file["var"], file["uns/type_categories"] = obs, var, np.array([b"T", b"B"])
+        if form == "dense":
+            file["X"] = X
+        else:
+            for part in ("data", "indices", "indptr"):
+                file[f"X/{part}"] = getattr(sparse.coo_matrix(X).asformat(form), part)
+            file["X"].attrs.update(h5sparse_format=form if form == "csr" else np.bytes_(form), h5sparse_shape=X.shape)
+    model = pipeline.fit(path, n_components=3, select={"variable": True})
+    assert_matches(model, reference(X[:, 1::2], 3))
+    labels = [model.dataset[name].values[:3].tolist() for name in ("sample", "type", "size", "feature")]
+    assert labels == [["cé0", "cé1", "cé2"], ["", "T", "B"], [0, 0.5, 1], ["g1", "g3", "g5"]]
+
+
+@pytest.mark.slow
+def test_zstd_is_read_by_a_process_that_knows_nothing_of_it(tmp_path):
+    anndata.AnnData(sparse.csr_matrix(X)).write_h5ad(tmp_path / "a.h5ad", compression=hdf5plugin.FILTERS["zstd"])
+    command = ["fit", tmp_path / "a.h5ad", tmp_path / "a.zarr", "--n-components", "3", "--workers", "1"]
+    subprocess.run([sys.executable, "-m", "pipeline", *command], check=True)
+    assert_matches(pipeline.load(tmp_path / "a.zarr"), reference(X, 3))
+
+
+def test_unused_layers_are_named(tmp_path):
+    data = anndata.AnnData(X, layers={"counts": 2 * X})
+    data.raw = data
+    data.write_h5ad(tmp_path / "a.h5ad")
+    for given in (data, tmp_path / "a.h5ad"):
+        assert any(note.endswith("left out: counts, raw.") for note in pipeline.plan(given).notes)
