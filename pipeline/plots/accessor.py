@@ -33,7 +33,7 @@ class Plots:
     def scree(self, *, effective_samples: float | str | None = None, log: bool = False, ax: Axes | None = None) -> Axes:
         """Each mode's share of the variance with North's sampling error, and the cumulative share."""
         errors = scree.sampling_errors(self._result, effective_samples)
-        scree.draw_scree(ax := ax or _new_axes(), self._result, errors, log)
+        scree.draw_scree(ax := _plain_axes(ax), self._result, errors, log)
         return ax
 
     def components(
@@ -66,7 +66,7 @@ class Plots:
     def series(self, modes: int | Sequence[int] = 1, *, along: str | None = None, ax: Axes | None = None) -> Axes:
         """Scores over time, or `along` another label or dimension. Very many are drawn as their mean and range."""
         rows, ruler = self._rows(modes), rulers.along_samples(self._scores, along)
-        ax = ax or _new_axes()
+        ax = _plain_axes(ax)
         for row in rows:
             # Reading one mode decodes them all, so neighbouring modes are traced in the same read and kept.
             first = row - row % _TRACED_TOGETHER
@@ -88,7 +88,7 @@ class Plots:
         """The samples along one, two or three modes, by default the first two. Very many are drawn as density."""
         rows = self._rows((1, 2)[: self._result.dataset.sizes[MODE]] if modes is None else modes, 1, 2, 3)
         cells, colouring = self._scores, self._colouring(color)
-        ax = ax or _new_axes("3d" if len(rows) == 3 else None)
+        ax = _plain_axes(ax, "3d" if len(rows) == 3 else None)
         if (ax.name == "3d") != (len(rows) == 3):
             raise SettingsError("Axes made with projection='3d' take three modes, and other axes one or two.")
         if len(rows) == 1:
@@ -106,7 +106,7 @@ class Plots:
         if not isinstance(arrows, int | np.integer) or arrows < 1:
             raise SettingsError(f"arrows must be a count of 1 or more, not {arrows!r}.")
         cells, colouring = self._scores, self._colouring(color)
-        biplot.draw_arrows(ax := ax or _new_axes(), cells, self._loadings, rows, arrows)
+        biplot.draw_arrows(ax := _plain_axes(ax), cells, self._loadings, rows, arrows)
         scatter.draw_cloud(ax, cells, rows, colouring)
         ax.set(xlabel=style.score_title(self._result, rows[0]), ylabel=style.score_title(self._result, rows[1]))
         return ax
@@ -172,6 +172,10 @@ def _new_figure(width: float, height: float) -> Figure:
     from matplotlib import pyplot  # slow to import, and not needed where the caller brings the axes
 
     return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def _plain_axes(ax: Axes | None, projection: str | None = None) -> Axes:
+    return style.unprojected(ax) if ax else _new_axes(projection)
 
 
 def _new_axes(projection: str | None = None) -> Axes:

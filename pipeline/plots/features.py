@@ -13,7 +13,7 @@ from pipeline.plots.cells import MOST_RANKED, Cells, label_blocks, texts
 from pipeline.plots.curves import trace
 from pipeline.plots.maps import draw_plane, plane_of
 from pipeline.plots.rulers import Ruler, geography
-from pipeline.plots.style import BLUE, DIVERGING, RED, colour_bar, literal, zero_line
+from pipeline.plots.style import BLUE, DIVERGING, RED, colour_bar, literal, unprojected, zero_line
 
 Form = Literal["plane", "curve", "genome", "bars"]
 _MOST_CHROMOSOMES = 60
@@ -77,13 +77,14 @@ def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
 
 
 def draw_bars(ax: Axes, names: Sequence[str], values: Array) -> None:
-    ax.barh(range(len(values)), values, color=np.where(values > 0, RED, BLUE).tolist(), height=0.7)
+    unprojected(ax).barh(range(len(values)), values, color=np.where(values > 0, RED, BLUE).tolist(), height=0.7)
     ax.set_yticks(range(len(values)), [literal(each, 30) for each in names], fontsize=7 if len(names) > 15 else None)
     ax.yaxis.set_inverted(True)
     zero_line(ax, vertical=True)
 
 
 def draw_curve(ax: Axes, cells: Cells, row: int, form: Form) -> None:
+    unprojected(ax)
     ruler = Ruler(cells.dims[0]) if form == "genome" else Ruler.of(cells, cells.dims[0])
     curves = trace(cells, ruler, [row])
     if form == "genome" and curves.band:  # the counted allele is arbitrary, so a mean over variants says nothing

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,18 @@ from matplotlib.cm import ScalarMappable
 from pipeline.core.boxes import Array, Box, whole
 from pipeline.plots.cells import BLOCK_CELLS, Cells, bin_of, texts
 from pipeline.plots.rulers import Ruler, eastward, geography, numbers, western_edge
-from pipeline.plots.style import GAP, literal
+from pipeline.plots.style import GAP, has_projection, literal, unprojected
 
 LONGEST_SIDE = 900
 MOST_MARKERS = 20_000
 _MOST_TICKS = 30
 _PRESSURE = {"pa", "hpa", "mb", "mbar", "millibar", "millibars", "dbar"}
+_PROJECTED = {
+    "projection_x_coordinate": "x",
+    "projection_y_coordinate": "y",
+    "grid_longitude": "x",
+    "grid_latitude": "y",
+}
 
 
 def plane_of(cells: Cells) -> tuple[str, ...]:
@@ -32,8 +39,12 @@ def plane_of(cells: Cells) -> tuple[str, ...]:
 
 def draw_plane(ax: Axes, cells: Cells, row: int, is_image: bool, **colours: Any) -> ScalarMappable:
     rulers = geography(cells)
+    if rulers is None and has_projection(ax) and (axes := _projected_axes(cells)):
+        return _rectangles(ax, cells, row, (axes[0].name, axes[1].name), axes, colours)
     if rulers is None:
-        return _section(ax, cells, row, is_image, colours)
+        return _section(unprojected(ax), cells, row, is_image, colours)
+    if has_projection(ax):  # without this, cartopy takes degrees for the projection's own coordinates
+        colours["transform"] = import_module("cartopy.crs").PlateCarree()
     east, north = rulers
     assert east.label is not None and north.label is not None
     if east.label.ndim == north.label.ndim == 1 and east.label.dims != north.label.dims:
@@ -42,6 +53,8 @@ def draw_plane(ax: Axes, cells: Cells, row: int, is_image: bool, **colours: Any)
     else:
         drawn = _curvilinear(ax, cells, row, rulers, colours) or _points(ax, cells, row, rulers, colours)
     ax.set_facecolor(GAP if len(cells.dims) == 2 else "white")
+    if has_projection(ax):  # the projection sets the shape, and has no ticks in degrees
+        return drawn
     east.dress(ax.xaxis)
     north.dress(ax.yaxis)
     # Shapes are undistorted at the middle latitude, unless the map would then be a thin strip.
@@ -49,6 +62,15 @@ def draw_plane(ax: Axes, cells: Cells, row: int, is_image: bool, **colours: Any)
     width = (east_end - west_end) * max(math.cos(math.radians((south_end + north_end) / 2)), 0.2)
     ax.set_box_aspect(float(np.clip((north_end - south_end) / width, 0.2, 1.5)))
     return drawn
+
+
+def _projected_axes(cells: Cells) -> tuple[Ruler, Ruler] | None:
+    """The y and x of a grid that is laid out in some map projection."""
+    found = {}
+    for ruler in (Ruler.of(cells, dim) for dim in cells.dims):
+        if ruler.label is not None:
+            found[_PROJECTED.get(ruler.label.attrs.get("standard_name", ""), ruler.name.lower())] = ruler
+    return (found["y"], found["x"]) if found.keys() == {"y", "x"} else None
 
 
 def _averaged(cells: Cells, row: int, pixel_of: Callable[[Box], Array], shape: tuple[int, ...]) -> Array:
@@ -179,4 +201,7 @@ def _points(ax: Axes, cells: Cells, row: int, rulers: tuple[Ruler, Ruler], colou
         return np.where(np.isfinite(x + y), pixels, -1)
 
     values = _averaged(cells, row, pixel_of, (side, side))
+    if has_projection(ax):  # cartopy would resample an image, and lose the part of it beyond 180°
+        y, x = (np.linspace(*each, side + 1) for each in spans)
+        return ax.pcolormesh(x, y, values, rasterized=True, **colours)
     return ax.imshow(values, extent=(*spans[1], *spans[0]), origin="lower", aspect="auto", **colours)

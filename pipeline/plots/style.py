@@ -1,5 +1,6 @@
 """What all plots share: colours, and text that is drawn as it was written."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
 
+from pipeline.errors import SettingsError
 from pipeline.store.result import Result
 
 BLUE, RED, GREY, GAP = "#3b6fb0", "#c0392b", "#777777", "#c9c9c9"
@@ -38,6 +40,22 @@ def share_text(share: float) -> str:
 def score_title(result: Result, row: int) -> str:
     units = result.dataset["scores"].attrs.get("units", "")
     return mode_title(result, row) + (f", {literal(units)}" if units not in ("", "1") else "")
+
+
+def has_projection(ax: Axes) -> bool:
+    """Whether these are cartopy's axes. Whoever made such axes has already imported it."""
+    geoaxes = sys.modules.get("cartopy.mpl.geoaxes")
+    return geoaxes is not None and isinstance(ax, geoaxes.GeoAxes)
+
+
+def unprojected(ax: Axes) -> Axes:
+    """For a plot that is no map, whose numbers cartopy would take for places."""
+    if has_projection(ax):
+        raise SettingsError(
+            "Axes with a map projection take only features that have latitude and longitude, or x and y in that "
+            "projection. Give plain axes for this plot."
+        )
+    return ax
 
 
 def zero_line(ax: Axes, vertical: bool = False) -> None:
