@@ -19,6 +19,7 @@ from pipeline.labels.selection import extent, label_text, select
 from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.cf import counts_from_a_date
+from pipeline.sources.genotypes import with_sex_chromosomes_told
 from pipeline.sources.source import Field, Source
 
 
@@ -158,7 +159,7 @@ class Data:
 
 def arrange(source: Source, settings: Mathematics) -> Data:
     """Select, then choose the variables and the sample dimensions."""
-    source = select(source, settings.select)
+    source = with_sex_chromosomes_told(select(source, settings.select), settings.select or {})
     candidates = _candidates(source, settings)
     sample_dims = settings.sample_dims or source.sample_dims or _default_sample_dims(source, candidates)
     known = dict.fromkeys(dim for field in candidates for dim in field.dims)

@@ -13,6 +13,7 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Positions, compact
 from pipeline.errors import PipelineWarning, SettingsError, listing, suggestion
+from pipeline.labels.keep_files import as_people, families_for
 from pipeline.sources.cf import are_dates as are_dates
 from pipeline.sources.cf import is_longitude as is_longitude
 from pipeline.sources.source import Source, as_text
@@ -42,7 +43,7 @@ def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
             continue
         labels = labels_for(source, key, "select")
         (dim,) = map(str, labels.dims)
-        positions = positions_of(key, labels, rule)
+        positions = positions_of(key, labels, rule, families_for(source, key))
         if not len(positions):
             raise SettingsError(f"select leaves nothing of {key!r}, which runs {extent(labels)}.")
         indexer: Positions | int = compact(positions)
@@ -85,10 +86,10 @@ def label_text(label: xr.Variable) -> str:
     return str(pd.Timestamp(value) if label.dtype.kind == "M" else value).removesuffix(" 00:00:00")
 
 
-def positions_of(key: str, labels: xr.Variable, rule: Any) -> Array:
+def positions_of(key: str, labels: xr.Variable, rule: Any, families: xr.Variable | None = None) -> Array:
     try:
         if isinstance(rule, dict) and set(rule) == {"file"}:
-            return _listed_in(key, labels, rule["file"])
+            return _listed_in(key, labels, rule["file"], families)
         if isinstance(rule, dict) and rule and set(rule) <= {"start", "stop"}:
             return _between(key, labels, rule.get("start"), rule.get("stop"))
         if isinstance(rule, dict):
@@ -100,9 +101,10 @@ def positions_of(key: str, labels: xr.Variable, rule: Any) -> Array:
         raise SettingsError(f"Cannot select from {key!r}, which runs {extent(labels)}: {error}") from None
 
 
-def _listed_in(key: str, labels: xr.Variable, path: str) -> Array:
+def _listed_in(key: str, labels: xr.Variable, path: str, families: xr.Variable | None) -> Array:
     """A list may name more than the data holds, as one for a whole cohort does."""
-    readings = [(ids, *_find(key, labels, ids)) for ids in _readings(path)]
+    labels, possible = as_people(labels, families, _readings(path))
+    readings = [(ids, *_find(key, labels, ids)) for ids in possible]
     most = max(len(ids) - len(absent) for ids, _, absent in readings)
     best = [(ids, found, absent) for ids, found, absent in readings if len(ids) - len(absent) == most]
     ids, positions, absent = best[-1]  # PLINK puts the family first, and R the row's number

@@ -1,6 +1,7 @@
 """What the genotype formats share: their labels, their missing calls, and the joining of chromosomes."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import replace
 
@@ -9,14 +10,16 @@ import pandas as pd
 import xarray as xr
 
 from pipeline.core.boxes import Array, Index
-from pipeline.errors import InputError, listing
+from pipeline.errors import InputError, PipelineWarning, listing
 from pipeline.sources.joining import concatenate
 from pipeline.sources.source import Field, Reader, Request, Source
 
-NAME, SAMPLE, VARIANT = "genotype", "sample", "variant"
+NAME, SAMPLE, VARIANT, FAMILY = "genotype", "sample", "variant", "family"
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"
 _LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
-_NOT_AUTOSOMES = {"X", "Y", "XY", "M", "MT"}
+_NOT_AUTOSOMES = ("X", "Y", "MT")
+_OTHER_NAMES = {"XY": "X", "PAR1": "X", "PAR2": "X", "M": "MT"}  # the regions that X shares with Y have X's positions
+_PLINK_NUMBERS = {"23": "X", "24": "Y", "25": "X", "26": "MT"}
 
 
 class _WithGaps(Reader):
@@ -52,36 +55,93 @@ def labels(samples: Array, variants: Array, **about_variants: Array) -> dict[str
     return {SAMPLE: xr.Variable(SAMPLE, samples)} | {name: xr.Variable(VARIANT, each) for name, each in columns.items()}
 
 
+def plain_chromosomes(chromosomes: Array) -> Array:
+    """One spelling for each chromosome, so that chr1 is 1, and chrX and PLINK's 23 are X.
+
+    A genome with more than 26 numbers, or with an X beside them, is not human: there 23 is an autosome.
+    """
+    codes, spellings = pd.factorize(chromosomes.astype(object))
+    names = [str(each).upper().removeprefix("CHR") for each in spellings]
+    is_human = "X" not in names and not any(each.isdecimal() and int(each) > 26 for each in names)
+    aliases = _OTHER_NAMES | (_PLINK_NUMBERS if is_human else {})
+    plain: Array = np.array([aliases.get(each, each) for each in names], object)[codes]
+    return plain
+
+
+def with_sex_chromosomes_told(source: Source, selected_by: Collection[str]) -> Source:
+    """Among autosomes, variants on X or Y can make a mode of sex that passes for ancestry.
+
+    That draws a warning, unless the user chose the chromosomes.
+    """
+    if source.kind != "genotypes" or CHROMOSOME not in source.coords:
+        return source
+    counts = pd.Series(np.ravel(source.coords[CHROMOSOME])).value_counts(sort=False)
+    names = plain_chromosomes(counts.index.to_numpy())
+    unusual = np.isin(names, _NOT_AUTOSOMES)
+    if not unusual.any():
+        return source
+    shown = (
+        f"{own} ({name})" if str(own).isdecimal() else own
+        for own, name in zip(counts.index[unusual], names[unusual], strict=True)
+    )
+    note = f"{counts[unusual].sum():,} variants are not on autosomes, but on the chromosomes {listing(shown)}."
+    if CHROMOSOME not in selected_by and not unusual.all():
+        remedy = "They take part, and can make a mode of sex. Keep or leave them out with select on chromosome."
+        warnings.warn(f"{note} {remedy}", PipelineWarning, stacklevel=2)
+    return replace(source, notes=(*source.notes, note))
+
+
 def join_variants(sources: Sequence[Source], request: Request) -> Source:
     """One source over (sample, variant). Its blocks are transposed views, as files hold a variant at a time."""
-    first = sources[0]
-    for each in sources[1:]:
-        if not np.array_equal(each.coords[SAMPLE].values, first.coords[SAMPLE].values):
-            raise InputError(
-                f"{each.name} has other samples than {first.name}, or the same in another order. Files are joined "
-                "along the variants, so merge or sort them with plink2 first."
-            )
+    sources = [_in_order_of(sources[0], each) for each in sources]
     _check_no_variant_twice(sources)
     joined = concatenate(sources, VARIANT)
     field = with_gaps(joined.fields[NAME], request)
     field = beside(field, _LABEL_BYTES * sum(field.shape))
-    notes = joined.notes
-    names = pd.unique(joined.coords[CHROMOSOME].values)
-    if unusual := [name for name in names if name.upper().removeprefix("CHR") in _NOT_AUTOSOMES]:
-        notes += (f"The input has variants on {listing(unusual)}. To leave them out, select by chromosome.",)
+    notes = tuple(dict.fromkeys(note for each in sources for note in each.notes))
     fields = {NAME: field.transpose((SAMPLE, VARIANT))}
     return replace(joined, fields=fields, kind="genotypes", sample_dims=(SAMPLE,), notes=notes)
 
 
+def _in_order_of(first: Source, other: Source) -> Source:
+    """The other file, with its people in the order of the first."""
+    wanted, offered = (pd.Index(each.coords[SAMPLE].to_numpy().astype(object)) for each in (first, other))
+    if wanted.equals(offered):
+        return other
+    if len(unshared := wanted.symmetric_difference(offered)) or not (wanted.is_unique and offered.is_unique):
+        which = f"only one has {listing(unshared, 3)}" if len(unshared) else "their IDs repeat, in another order"
+        raise InputError(
+            f"{other.name} has other samples than {first.name}: {which}. Files are joined along the variants, so "
+            "merge them with plink2 first."
+        )
+    note = "The files list their samples in different orders, so they are matched by ID."
+    return replace(other.isel({SAMPLE: offered.get_indexer(wanted)}), notes=(*other.notes, note))
+
+
 def _check_no_variant_twice(sources: Sequence[Source]) -> None:
-    """A glob easily takes in the merged file beside its chromosomes."""
-    chromosomes = [name for each in sources for name in pd.unique(each.coords[CHROMOSOME].values)]
+    """A glob easily takes in the merged file beside its chromosomes, perhaps with chr1 for 1 or the alleles swapped."""
+    chromosomes = [
+        name for each in sources for name in set(plain_chromosomes(pd.unique(each.coords[CHROMOSOME].values)))
+    ]
     if len(set(chromosomes)) == len(chromosomes):
         return
-    keys = (VARIANT, CHROMOSOME, POSITION, COUNTED, OTHER)
-    tables = (pd.DataFrame({key: each.coords[key].values for key in keys}).drop_duplicates() for each in sources)
-    table = pd.concat(tables, keys=range(len(sources)))
+    table = pd.concat([_identities(each).drop_duplicates() for each in sources], keys=range(len(sources)))
     if (again := table.duplicated()).any():
         variant = table[again].iloc[0]
-        earlier, later = (sources[number].name for number, _ in table.index[(table == variant).all(axis=1)][:2])
-        raise InputError(f"{earlier} and {later} overlap: both hold the variant {variant[VARIANT]}. Leave one out.")
+        (earlier, row), (later, _) = table.index[(table == variant).all(axis=1)][:2]
+        raise InputError(
+            f"{sources[earlier].name} and {sources[later].name} overlap: both hold the variant "
+            f"{sources[earlier].coords[VARIANT].values[row]}. Leave one out."
+        )
+
+
+def _identities(source: Source) -> pd.DataFrame:
+    """A row for each variant, which is the same however a file spells it."""
+    ids, chromosomes, counted, other = (
+        source.coords[key].to_numpy().astype(object) for key in (VARIANT, CHROMOSOME, COUNTED, OTHER)
+    )
+    positions = source.coords[POSITION].to_numpy()
+    # An insertion and a deletion differ only in the order of their alleles, so that order counts.
+    swap = (counted > other) & (pd.Index(counted).str.len() == pd.Index(other).str.len())
+    alleles = np.where(swap, [other, counted], [counted, other])
+    return pd.DataFrame(dict(enumerate([ids, plain_chromosomes(chromosomes), positions, *alleles])))

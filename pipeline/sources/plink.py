@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pipeline.core.boxes import Array, Grid, Index
+from pipeline.core.boxes import Array, Grid, Index, compact
 from pipeline.core.location import Location
 from pipeline.errors import InputError, require
 from pipeline.sources import finding, genotypes
@@ -52,7 +52,21 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
     require("bed_reader", "genotypes")
     stems = dict.fromkeys(replace(each, url=each.url[: -len(".bed")]) for each in locations)
     dtype = np.dtype(np.int8 if request.scale == "binomial" else np.float32)
-    return genotypes.join_variants([_fileset(stem, dtype) for stem in stems], request)
+    filesets = [_fileset(stem, dtype) for stem in stems]
+    placed = [each.coords[genotypes.POSITION].to_numpy() >= 0 for each in filesets]
+    parts = [
+        each if kept.all() else each.isel({genotypes.VARIANT: compact(np.flatnonzero(kept))})
+        for each, kept in zip(filesets, placed, strict=True)
+        if kept.any()
+    ]
+    reason = "a negative position, which tells PLINK to leave a variant out"
+    if not parts:
+        raise InputError(f"Every variant of {filesets[0].name} has {reason}.")
+    source = genotypes.join_variants(parts, request)
+    if not (left_out := sum(int((~kept).sum()) for kept in placed)):
+        return source
+    files = tuple(file for each in filesets for file in each.files)
+    return replace(source, files=files, notes=(*source.notes, f"Left out {left_out:,} variants with {reason}."))
 
 
 def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
@@ -76,7 +90,7 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
         counted_allele=variants[4],
         other_allele=variants[5],
     )
-    coords["family"] = xr.Variable(genotypes.SAMPLE, families)
+    coords[genotypes.FAMILY] = xr.Variable(genotypes.SAMPLE, families)
     dims, chunks = (genotypes.VARIANT, genotypes.SAMPLE), Grid.regular(shape, (1, _SAMPLES_A_READ))
     field = Field(genotypes.NAME, dims, chunks, dtype, BedReader(bed.path, shape, dtype))
     return Source(str(bed), {genotypes.NAME: field}, coords, files=files, notes=tuple(notes))

@@ -94,12 +94,8 @@ def _root_in_zip(file: Location) -> str:
 
 def _from_nodes(nodes: Sequence[tuple[Node, str, tuple[Location, ...]]], request: Request) -> Source:
     all_calls = all(isinstance(node, zarr.Group) and vcf_zarr.holds_calls(node) for node, _, _ in nodes)
-    if all_calls and set(request.variables or ()) <= {genotypes.NAME, vcf_zarr.CALLS}:
-        parts = [replace(vcf_zarr.from_group(cast(zarr.Group, node), name), files=files) for node, name, files in nodes]
-        source = genotypes.join_variants(parts, request)
-        if request.variables == (vcf_zarr.CALLS,):
-            return replace(source, fields={vcf_zarr.CALLS: replace(source.fields[genotypes.NAME], name=vcf_zarr.CALLS)})
-        return source
+    if all_calls and set(request.variables or ()) <= set(vcf_zarr.VARIABLES):
+        return vcf_zarr.from_groups([(cast(zarr.Group, node), name, files) for node, name, files in nodes], request)
     sources = (replace(_as_input(node, name, request), files=files) for node, name, files in nodes)
     if len(nodes) > 1 and all(_holds_counts(node) for node, _, _ in nodes):
         return genotypes.join_variants(list(sources), request)

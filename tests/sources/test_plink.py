@@ -1,3 +1,5 @@
+import logging
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -158,6 +160,73 @@ def fitted(tmp_path_factory):
     return pipeline.load(folder / "pca.zarr"), calls[:61], calls[61:]
 
 
+def test_a_negative_position_leaves_a_variant_out(tmp_path):
+    calls, variants = cohort(), sites()
+    kept = (variants.index % 7 > 0) & (variants.chr != 2)
+    variants.loc[~kept, "bp"] *= -1
+    for chromosome, part in variants.groupby("chr"):
+        write(tmp_path / f"chr{chromosome}", calls[:, part.index], part)
+    assert_matches(pipeline.fit(tmp_path, **BINOMIAL), reference(standardised(calls[:, kept]), 3))
+    assert any(f"{(~kept).sum()} variants with a negative" in note for note in pipeline.plan(tmp_path).notes)
+    with pytest.raises(InputError, match="Every variant"):
+        pipeline.plan(tmp_path / "chr2.bed")
+
+
+def test_joined_files_are_matched_by_person(tmp_path, small_blocks, monkeypatch):
+    monkeypatch.setattr(plink, "_SAMPLES_A_READ", 16)
+    calls, order = cohort(), np.random.default_rng(0).permutation(61)
+    write(tmp_path / "a", calls[:, :100], sites()[:100])
+    write(tmp_path / "b", calls[order, 100:], sites()[100:], [f"f{number} {number:03}" for number in order])
+    assert_matches(pipeline.fit(tmp_path, **BINOMIAL), reference(standardised(calls), 3))
+
+
+@pytest.mark.parametrize("spelling", [{"chr": lambda table: "chr" + table.chr.astype(str)}, {"a1": "G", "a2": "A"}])
+def test_a_variant_that_is_spelt_otherwise_is_not_joined_twice(tmp_path, spelling):
+    write(tmp_path / "a", cohort())
+    write(tmp_path / "b", cohort(), sites().assign(**spelling))
+    with pytest.raises(InputError, match="both hold the variant rs0"):
+        pipeline.plan(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["23", "X", "chrY", "26"])
+def test_sex_chromosomes_draw_a_warning_unless_they_were_chosen(tmp_path, name):
+    path = write(tmp_path / "a", cohort(), sites().assign(chr=["1"] * 150 + [name] * 50))
+    with pytest.warns(PipelineWarning, match=f"50 variants are not on autosomes.*{name}"):
+        model = pipeline.fit(path, **BINOMIAL)
+    model.transform(path)
+    assert pipeline.fit(path, select={"chromosome": ["1", name]}, **BINOMIAL).dataset.sizes["variant"] == 200
+    notes = pipeline.plan(path, select={"chromosome": {"start": 1, "stop": 22}}).notes
+    assert not any("autosomes" in note for note in notes)
+
+
+def test_cattle_have_an_autosome_23(tmp_path):
+    path = write(tmp_path / "a", cohort(), sites().assign(chr=1 + np.arange(200) % 29))
+    assert not any("autosomes" in note for note in pipeline.plan(path).notes)
+
+
+@pytest.mark.filterwarnings("ignore:'sample' lacks")
+@pytest.mark.parametrize(
+    "line",
+    ["{family} {person}", "{family} {person} 0 0 1 -9", "0 {person}", "{person}", "{person} {group}"],
+)
+def test_a_keep_file_names_people_even_where_families_have_the_same_numbers(tmp_path, line):
+    path = write(tmp_path / "a", cohort(), ids=[f"{number // 2 + 1} {number + 1}" for number in range(61)])
+    people = range(10, 70, 2)  # the last four are not in the fileset, though people have their families' numbers
+    lines = (line.format(family=(each + 1) // 2, person=each, group=1 + each % 3) for each in people)
+    (tmp_path / "keep.txt").write_text("\n".join(lines))
+    model = pipeline.fit(path, select={"sample": {"file": tmp_path / "keep.txt"}}, **BINOMIAL)
+    assert list(model.dataset["sample"].values) == [str(each) for each in range(10, 62, 2)]
+
+
+def test_a_keep_file_does_not_keep_a_namesake_of_another_family(tmp_path):
+    (tmp_path / "keep.txt").write_text("".join(f"f{n} {n:03}\n" for n in range(9)) + "elsewhere 020\n")
+    with pytest.warns(PipelineWarning, match="elsewhere_020"):
+        model = pipeline.fit(
+            write(tmp_path / "a", cohort()), select={"sample": {"file": tmp_path / "keep.txt"}}, **BINOMIAL
+        )
+    assert model.dataset.sizes["sample"] == 9
+
+
 class TestTransform:
     @staticmethod
     def expected(fitted, present):
@@ -191,6 +260,65 @@ class TestTransform:
         variants.loc[201, "a1"] = "C"  # another allele at the site of rs170; rs160 is there twice
         scores = model.transform(write(tmp_path / "b", new[:, order], variants))
         np.testing.assert_allclose(scores, self.expected(fitted, np.arange(200) != 160), atol=1e-4)
+
+    @pytest.mark.parametrize("ids", [{}, {"id": "."}])
+    @pytest.mark.parametrize("share", [0.3, 1])
+    def test_the_other_strand(self, fitted, tmp_path, ids, share):
+        _, old, new = fitted
+        variants = sites().assign(a1=np.resize(list("ACACG"), 200), a2=np.resize(list("GTTGT"), 200), **ids)
+        model = pipeline.fit(write(tmp_path / "a", old, variants), **BINOMIAL)
+        turned, swapped = np.random.default_rng(0).random((2, 200)) < [[share], [0.4]]
+        alleles = variants[["a1", "a2"]].to_numpy().astype(str)
+        alleles[turned] = np.char.translate(alleles[turned], str.maketrans("ACGT", "TGCA"))
+        alleles[swapped] = alleles[swapped, ::-1]
+        path = write(
+            tmp_path / "b", np.where(swapped, 2 - new, new), variants.assign(a1=alleles[:, 0], a2=alleles[:, 1])
+        )
+        telling = np.isin(np.arange(200) % 5, [0, 1, 4])
+        counts = f"{swapped[telling].sum()} count the.* {turned[telling].sum()} are on the other.* 80 are left out"
+        with pytest.warns(PipelineWarning, match=counts):
+            np.testing.assert_allclose(model.transform(path), self.expected(fitted, telling), atol=1e-4)
+
+    def test_on_one_strand_a_t_variants_are_used(self, fitted, tmp_path):
+        _, old, new = fitted
+        variants = sites().assign(a2=np.resize(["G", "T"], 200))
+        model = pipeline.fit(write(tmp_path / "a", old, variants), **BINOMIAL)
+        path = write(tmp_path / "b", 2 - new, variants.rename(columns={"a1": "a2", "a2": "a1"})[variants.columns])
+        np.testing.assert_allclose(model.transform(path), self.expected(fitted, slice(None)), atol=1e-4)
+
+    @pytest.mark.parametrize(
+        ("ids", "snps_swapped", "used"),
+        [(".", False, False), (".", True, False), ("1:{}", True, False), ("rs{}", False, False), ("rs{}", True, True)],
+    )
+    def test_an_insertion_is_not_a_deletion(self, fitted, tmp_path, caplog, ids, snps_swapped, used):
+        _, old, new = fitted
+        indel = np.arange(200) % 20 == 0
+        variants = sites().assign(id=[ids.format(each) for each in range(200)], a2=np.where(indel, "AT", "G"))
+        model = pipeline.fit(write(tmp_path / "a", old, variants), **BINOMIAL)
+        swapped = indel | snps_swapped
+        variants.loc[swapped, ["a1", "a2"]] = variants.loc[swapped, ["a2", "a1"]].to_numpy()
+        with caplog.at_level(logging.INFO, "pipeline"):
+            scores = model.transform(write(tmp_path / "b", np.where(swapped, 2 - new, new), variants))
+        np.testing.assert_allclose(scores, self.expected(fitted, ~indel | used), atol=1e-4)
+        assert ("10 are left out, since they may be an insertion" in caplog.text) != used
+
+    def test_an_insertion_and_a_deletion_at_one_site_find_their_own(self, fitted, tmp_path):
+        _, old, new = fitted
+        variants = sites().assign(id=".")
+        variants.loc[[7, 8], ["bp", "a1", "a2"]] = [[107, "AT", "A"], [107, "A", "AT"]]
+        model = pipeline.fit(write(tmp_path / "a", old, variants), **BINOMIAL)
+        scores = model.transform(write(tmp_path / "b", new[:, ::-1], variants[::-1]))
+        np.testing.assert_allclose(scores, self.expected(fitted, slice(None)), atol=1e-4)
+
+    def test_chromosome_23_is_found_as_x(self, fitted, tmp_path):
+        _, old, new = fitted
+        model = pipeline.fit(write(tmp_path / "a", old, sites().assign(id=".", chr=23)), **BINOMIAL)
+        scores = model.transform(write(tmp_path / "b", new, sites().assign(id=".", chr="chrX")))
+        np.testing.assert_allclose(scores, self.expected(fitted, slice(None)), atol=1e-4)
+
+    def test_an_id_on_another_chromosome_is_another_variant(self, fitted, tmp_path):
+        with pytest.raises(InputError, match=r"200 are left out.*another chromosome"):
+            fitted[0].transform(write(tmp_path / "b", fitted[2], sites().assign(chr=20)))
 
     def test_training_data_without_ids(self, tmp_path):
         path = write(tmp_path / "a", cohort(), sites().assign(id=".", bp=0))

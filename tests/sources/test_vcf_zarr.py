@@ -58,6 +58,42 @@ def test_half_calls_haploids_and_further_alleles(tmp_path):
     np.testing.assert_array_equal(field.read()[:, 0], [0, 1, 2, np.nan, np.nan, 2, 0, np.nan])
 
 
+def add(path, name, values):
+    dims = ["variants", "samples", "alt_alleles"][: values.ndim]
+    chunks = (64, 25, 2)[: values.ndim]
+    zarr.open_group(path).create_array(name, data=values, chunks=chunks, attributes={"_ARRAY_DIMENSIONS": dims})
+
+
+@pytest.mark.parametrize("form", ["NaN", "negative", "masked", "two alleles"])
+@pytest.mark.parametrize("alone", [False, True])
+def test_dosages(tmp_path, form, alone):
+    counts = cohort()
+    dosages, gaps = 0.9 * counts + np.random.default_rng(0).uniform(0, 0.2, counts.shape), np.isnan(counts.T)
+    path, name = vcz(tmp_path / "a.vcz", alleles(counts)), "call_DS" if form == "two alleles" else "call_dosage"
+    stored = np.where(gaps, {"negative": -1, "masked": 0}.get(form, np.nan), dosages.T)
+    if form == "two alleles":
+        stored = np.stack([stored, np.full_like(stored, np.nan)], axis=-1)
+        stored[::2] = stored[::2, :, :1] / 2
+    add(path, name, stored)
+    if form == "masked":
+        add(path, f"{name}_mask", gaps)
+    if alone:
+        del zarr.open_group(path)["call_genotype"]
+    else:
+        assert_matches(pipeline.fit(path, **BINOMIAL), reference(standardised(counts), 3))
+        assert any(name in note for note in pipeline.plan(path).notes)
+    model = pipeline.fit(path, **BINOMIAL, **({} if alone else {"variables": name}))
+    assert_matches(model, expected := reference(standardised(dosages), 3))
+    assert model.dataset["sample"].values[1] == "S1"
+    scores = model.transform(write(tmp_path / "b", 2 - counts, sites().assign(a1="G", a2="A")))
+    np.testing.assert_allclose(scores, standardised(counts, dosages) @ expected.components.T, atol=1e-4)
+
+
+def test_dosages_that_are_not_there(tmp_path):
+    with pytest.raises(pipeline.PipelineError, match=r"no call_dosage.*call_genotype"):
+        pipeline.plan(vcz(tmp_path / "a.vcz", alleles(cohort())), variables="call_dosage")
+
+
 def test_polyploids_are_refused(tmp_path):
     with pytest.raises(InputError, match="haploid and diploid"):
         pipeline.plan(vcz(tmp_path / "a.vcz", np.zeros((3, 4, 4))))
