@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import xarray as xr
 
 from pipeline.core.boxes import Array, Positions, compact
-from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
-from pipeline.labels import variants
+from pipeline.errors import InputError, SettingsError, listing, suggestion
+from pipeline.labels import likeness, variants
 from pipeline.labels.layout import Data, Layout
 from pipeline.labels.matching import match_labels
-from pipeline.labels.selection import extent, label_text, select
+from pipeline.labels.pairing import Pairing, Side, is_counter, pair
+from pipeline.labels.selection import select
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.sources.arrays import bare_dims
@@ -36,7 +36,9 @@ class Conformed:
 
 def open_like(result: Result, settings: Settings) -> Source:
     columns = None
-    if result.dataset.attrs["kind"] == "table" and "feature" in result.dataset.coords:
+    # Where the fit's samples were a table's columns, new samples have other names.
+    has_columns = "feature" in result.dataset.coords and "feature" not in result.sample_dims
+    if result.dataset.attrs["kind"] == "table" and has_columns:
         columns = tuple(map(str, result.dataset["feature"].to_numpy()))
     return open_input(settings, result.settings, sample_dims=result.sample_dims, features=columns)
 
@@ -45,11 +47,10 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     source = select(source, settings.select)
     source = _replay_selection(source, result, settings.select or {})
     _check_colour(source, result)
-    _check_single_labels(source, result)
-    names = _names(source, result, settings.variables)
-    source = replace(source, fields={own: _renamed(source.fields[new], own, result) for own, new in names.items()})
-    present, flipped = None, None
-    for dim in dict.fromkeys(dim for variable in result.variables for dim in result.feature_dims(variable)):
+    source = _as_fitted_variables(source, result, settings.variables)
+    dims = dict.fromkeys(dim for variable in result.variables for dim in result.feature_dims(variable))
+    present, flipped, pairings = None, None, {}
+    for dim in dims:
         if dim == VARIANT and all(key in source.coords and key in result.dataset.coords for key in variants.LABELS):
             matches = variants.match_variants(result.dataset.coords.variables, source.coords, source.name)
             source = source.isel({dim: compact(matches.offered)})
@@ -58,11 +59,16 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
             present = {dim: compact(matches.fitted)} if len(matches.fitted) < result.dataset.sizes[dim] else None
             flipped = matches.flipped if matches.flipped.any() else None
         else:
-            source = source.isel(_matched(source, result, dim))
+            pairings[dim] = _paired(source, result, dim)
+            run = compact(pairings[dim].positions)
+            if not isinstance(run, slice) or run != slice(0, source.sizes[dim]):
+                source = source.isel({dim: run})
+    likeness.check_places(result.labels(dims), source.coords, pairings)
+    likeness.warn_of_other_labels(result.labels(dims), source.coords, result.settings.select or {})
     samples = _sample_dims(source, result)
     fields = []
     for name, field in source.fields.items():
-        _check_units(field, result.variables[name]["attrs"])
+        likeness.warn_of_other_variable(name, result.variables[name]["attrs"], field.attrs)
         features = iter(result.feature_dims(name))
         fields.append(field.transpose(tuple(dim if dim in samples else next(features) for dim in field.dims)))
     layout = Layout(samples, tuple(fields))
@@ -90,19 +96,7 @@ def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) 
 
 def _still_to_cut(key: str, source: Source, result: Result, unlabelled: set[str]) -> bool:
     along = source.coords[key].dims if key in source.coords else (key,)
-    sizes = {dim: size for field in source.fields.values() for dim, size in field.sizes.items()}
-    return any(dim in unlabelled and sizes.get(str(dim), 0) > result.dataset.sizes[dim] for dim in along)
-
-
-def _check_single_labels(source: Source, result: Result) -> None:
-    """Warn of a file that holds only 850 hPa where the fit selected 500: their grids match all the same."""
-    for key in result.settings.select or {}:
-        old, new = result.dataset.coords.variables.get(key), source.coords.get(key)
-        if old is None or new is None or old.ndim or new.ndim:
-            continue
-        if match_labels(key, old.set_dims([key]), new.set_dims([key]))[0] < 0:
-            message = f"The new data has {key}={label_text(new)}, but the fit selected {label_text(old)}."
-            warnings.warn(message, PipelineWarning, stacklevel=5)
+    return any(dim in unlabelled and source.sizes.get(str(dim), 0) > result.dataset.sizes[dim] for dim in along)
 
 
 def _check_colour(source: Source, result: Result) -> None:
@@ -141,6 +135,34 @@ def _names(source: Source, result: Result, given: tuple[str, ...] | None) -> dic
     return names
 
 
+def _as_fitted_variables(source: Source, result: Result, given: tuple[str, ...] | None) -> Source:
+    """The fitted variables alone, under the fit's names for them and for their dimensions."""
+    names = _names(source, result, given)
+    fields = {own: _renamed(source.fields[new], own, result) for own, new in names.items()}
+    renamed = {
+        old: new
+        for own, field in fields.items()
+        for old, new in zip(source.fields[names[own]].dims, field.dims, strict=True)
+        if old != new and new not in result.sample_dims
+    }
+    # A table's column names, or the genes of an AnnData, follow their dimension.
+    coords = {}
+    for name, labels in source.coords.items():
+        if labels.ndim == 1 and (dim := renamed.get(str(labels.dims[0]))):
+            labels = xr.Variable(dim, labels.to_numpy(), labels.attrs)
+            if name in renamed and _are_comparable(dim, result.labels([dim]).get(dim), labels):
+                name = dim
+        coords[name] = labels
+    return replace(source, fields=fields, coords=coords)
+
+
+def _are_comparable(dim: str, fitted: xr.Variable | None, new: xr.Variable) -> bool:
+    """Default numbers on one side say nothing about the names on the other."""
+    if fitted is None or not (is_counter(fitted) or is_counter(new)):
+        return True
+    return bool((match_labels(dim, fitted, new) >= 0).all())
+
+
 def _renamed(field: Field, name: str, result: Result) -> Field:
     """An array without names takes the fitted ones, by position."""
     fitted = tuple(result.variables[name]["dims"])
@@ -157,48 +179,18 @@ def _renamed(field: Field, name: str, result: Result) -> Field:
     return field
 
 
-def _matched(source: Source, result: Result, dim: str) -> dict[str, Positions]:
-    size = next(field.sizes[dim] for field in source.fields.values() if dim in field.dims)
-    fitted = result.dataset.sizes[dim]
-    levels = result.info("multi_indexes").get(dim, ())
-    if dim not in source.coords or dim not in result.dataset.coords:
-        differs = [
-            name
-            for name in levels
-            if name in source.coords and not source.coords[name].equals(result.dataset[name].variable)
-        ]
-        if size != fitted or differs or _auxiliary_grid_differs(source, result, dim):
-            how = "other labels" if size == fitted else f"{size:,} entries, and the fit has {fitted:,}"
-            raise InputError(f"The new data is on another grid: {dim!r} has {how}. Regrid it.")
-        return {}
-    wanted, offered = result.dataset[dim].variable, source.coords[dim]
-    positions = match_labels(dim, wanted, offered)
-    if (positions < 0).any():
+def _paired(source: Source, result: Result, dim: str) -> Pairing:
+    fitted = Side.of(dim, result.dataset.sizes[dim], result.labels([dim]))
+    new = Side.of(dim, source.sizes[dim], source.coords)
+    pairing = pair(dim, fitted, new, result.info("multi_indexes").get(dim, ()))
+    # A finer or larger grid may hold all of the fit's labels, but its cells need not be the same cells.
+    was_cut = any(key == dim or key in fitted.labels or key in new.labels for key in result.settings.select or {})
+    if new.size > fitted.size and not (was_cut or pairing.by_name or source.kind == "table"):
         raise InputError(
-            f"The new data is on another grid: it lacks {(positions < 0).sum():,} of the fit's {fitted:,} labels along "
-            f"{dim!r}, such as {label_text(wanted[int(positions.argmin())])}. It runs {extent(offered)}. "
-            "Regrid it to the fit's."
-        )
-    keys = result.settings.select or {}
-    was_cut = any(dim == key or dim in getattr(source.coords.get(key), "dims", ()) for key in keys)
-    if size > fitted and not was_cut and source.kind != "table":
-        raise InputError(
-            f"The new data is on another grid: {dim!r} has {size:,} labels, and the fit has {fitted:,}. "
+            f"The new data is on another grid: {dim!r} has {new.size:,} labels, and the fit has {fitted.size:,}. "
             "Regrid it, or cut it with select."
         )
-    run = compact(positions)
-    return {} if isinstance(run, slice) and size == fitted else {dim: run}
-
-
-def _auxiliary_grid_differs(source: Source, result: Result, dim: str) -> bool:
-    """A curvilinear or unstructured grid is told only by its latitudes and longitudes."""
-    for name, fitted in result.dataset.coords.variables.items():
-        new = source.coords.get(str(name))
-        if dim in fitted.dims and fitted.dtype.kind == "f" and new is not None and new.sizes == fitted.sizes:
-            gap = np.abs(new.transpose(*fitted.dims).to_numpy() - fitted.to_numpy())
-            if (np.minimum(gap, np.abs(gap - 360)) > 1e-5 * np.nanmax(np.abs(fitted.to_numpy()))).any():
-                return True
-    return False
+    return pairing
 
 
 def _sample_dims(source: Source, result: Result) -> tuple[str, ...]:
@@ -211,10 +203,3 @@ def _sample_dims(source: Source, result: Result) -> tuple[str, ...]:
     if any(set(dims) != set(first) for dims in found.values()):
         raise InputError(f"The variables have different sample dimensions: {found}.")
     return result.sample_dims if set(first) == set(result.sample_dims) else tuple(first)
-
-
-def _check_units(field: Field, fitted: Mapping[str, Any]) -> None:
-    new, old = field.attrs.get("units"), fitted.get("units")
-    if new is not None and old is not None and str(new).strip() != str(old).strip():
-        message = f"{field.name!r} is in {new!r}, but the fit was in {old!r}. Nothing is converted."
-        warnings.warn(message, PipelineWarning, stacklevel=5)
