@@ -14,7 +14,7 @@ from pipeline.errors import InputError, PipelineWarning
 from pipeline.sources.genotypes import CHROMOSOME, COUNTED, OTHER, POSITION, VARIANT, plain_chromosomes
 
 LABELS = (VARIANT, CHROMOSOME, POSITION, COUNTED, OTHER)
-WORK_BYTES = 400  # for each fitted variant: its labels, and the tables that match it
+WORK_BYTES = 500  # for each fitted variant: its labels, and the tables that match it
 _ENOUGH = 0.9  # of the fitted variants; fewer draw a warning
 _NO_ID = (".", "")
 _NO_ALLELE = ("0", ".", "")  # written where a file saw only the variant's other allele

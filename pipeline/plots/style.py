@@ -63,7 +63,8 @@ def zero_line(ax: Axes, vertical: bool = False) -> None:
 
 
 def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> Colorbar:
-    """As tall as the axes, whatever their aspect, and clear of a biplot's second scale."""
+    """As tall as the axes, whatever their aspect, and clear of a biplot's second scale or a map's labels."""
     if ax.name == "3d":
         return ax.figure.colorbar(colours, ax=ax, label=label, shrink=0.6, pad=0.12)
-    return ax.figure.colorbar(colours, cax=ax.inset_axes((1.14 if ax.child_axes else 1.02, 0, 0.025, 1)), label=label)
+    left = 1.14 if ax.child_axes or has_projection(ax) else 1.02
+    return ax.figure.colorbar(colours, cax=ax.inset_axes((left, 0, 0.025, 1)), label=label)
