@@ -129,9 +129,13 @@ def test_the_table_config(tmp_path):
 
 def test_the_single_cell_config(tmp_path):
     values = np.maximum(low_rank(120, 90, mean=0), 0)
-    genes = pd.DataFrame({"highly_variable": np.arange(90) % 3 > 0}, [f"g{number}" for number in range(90)])
     (tmp_path / "data").mkdir()
-    with anndata.settings.override(allow_write_nullable_strings=True):  # the text of pandas 3
+    # pandas 3 makes all text nullable, which anndata writes only when asked to, and in older versions not from Arrow.
+    with (
+        anndata.settings.override(allow_write_nullable_strings=True),
+        pd.option_context("mode.string_storage", "python"),
+    ):
+        genes = pd.DataFrame({"highly_variable": np.arange(90) % 3 > 0}, [f"g{number}" for number in range(90)])
         anndata.AnnData(sparse.csr_matrix(values), var=genes).write_h5ad(tmp_path / "data/cells.h5ad")
     variance = run("single-cell.yaml", tmp_path).dataset.explained_variance
     np.testing.assert_allclose(variance, reference(values[:, genes.highly_variable], 50).variance, rtol=1e-6)

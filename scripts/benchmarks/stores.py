@@ -179,7 +179,11 @@ def cells(path: Path) -> Array:
     values = np.log1p(1 + np.floor(2 * random.standard_exponential(genes.size, np.float32)))
     starts = np.arange(0, genes.size + 1, 400, dtype=np.int32)
     matrix = scipy.sparse.csr_matrix((values, genes.ravel(), starts), shape=(500_000, 20_000))
-    with anndata.settings.override(allow_write_nullable_strings=True):  # the text of pandas 3
+    # pandas 3 makes all text nullable, which anndata writes only when asked to, and in older versions not from Arrow.
+    with (
+        anndata.settings.override(allow_write_nullable_strings=True),
+        pd.option_context("mode.string_storage", "python"),
+    ):
         anndata.AnnData(matrix).write_h5ad(path)
     return by_arpack(matrix.astype(float))
 

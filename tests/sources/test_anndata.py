@@ -17,8 +17,11 @@ X = np.maximum(low_rank(90, 20, mean=0), 0)
 
 @pytest.fixture(autouse=True)
 def nullable_strings():
-    """pandas 3 makes all text nullable, which anndata writes only when asked to."""
-    with anndata.settings.override(allow_write_nullable_strings=True):
+    """The text of pandas 3 is nullable. anndata writes that only when asked to, and older versions not from Arrow."""
+    with (
+        anndata.settings.override(allow_write_nullable_strings=True),
+        pd.option_context("mode.string_storage", "python"),
+    ):
         yield
 
 
