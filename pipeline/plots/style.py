@@ -1,5 +1,6 @@
 """What all plots share: colours, and text that is drawn as it was written."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colorbar import Colorbar
 
+from pipeline.errors import SettingsError
 from pipeline.store.result import Result
 
 BLUE, RED, GREY, GAP = "#3b6fb0", "#c0392b", "#777777", "#c9c9c9"
@@ -40,12 +42,29 @@ def score_title(result: Result, row: int) -> str:
     return mode_title(result, row) + (f", {literal(units)}" if units not in ("", "1") else "")
 
 
+def has_projection(ax: Axes) -> bool:
+    """Whether these are cartopy's axes. Whoever made such axes has already imported it."""
+    geoaxes = sys.modules.get("cartopy.mpl.geoaxes")
+    return geoaxes is not None and isinstance(ax, geoaxes.GeoAxes)
+
+
+def unprojected(ax: Axes) -> Axes:
+    """For a plot that is no map, whose numbers cartopy would take for places."""
+    if has_projection(ax):
+        raise SettingsError(
+            "Axes with a map projection take only features that have latitude and longitude, or x and y in that "
+            "projection. Give plain axes for this plot."
+        )
+    return ax
+
+
 def zero_line(ax: Axes, vertical: bool = False) -> None:
     (ax.axvline if vertical else ax.axhline)(0, color=GAP, linewidth=0.8, zorder=0)
 
 
 def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> Colorbar:
-    """As tall as the axes, whatever their aspect, and clear of a biplot's second scale."""
+    """As tall as the axes, whatever their aspect, and clear of a biplot's second scale or a map's labels."""
     if ax.name == "3d":
         return ax.figure.colorbar(colours, ax=ax, label=label, shrink=0.6, pad=0.12)
-    return ax.figure.colorbar(colours, cax=ax.inset_axes((1.14 if ax.child_axes else 1.02, 0, 0.025, 1)), label=label)
+    left = 1.14 if ax.child_axes or has_projection(ax) else 1.02
+    return ax.figure.colorbar(colours, cax=ax.inset_axes((left, 0, 0.025, 1)), label=label)
