@@ -1,6 +1,7 @@
 """A fitted PCA."""
 
 import os
+import textwrap
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +17,7 @@ from pipeline.commands.save import Save
 from pipeline.commands.transform import Transform
 from pipeline.commands.update import Update
 from pipeline.errors import SettingsError
+from pipeline.labels.statement import as_text
 from pipeline.methods.rotation import Rotation
 from pipeline.store.result import Result, for_users
 
@@ -173,7 +175,7 @@ class Model:
 
     def __repr__(self) -> str:
         missed = "" if self._result.dataset.attrs["converged"] else "; tolerance missed"
-        return f"<Model: {headline(self._result)}{missed}>"
+        return f"<Model: {headline(self._result)}{missed}\n{textwrap.indent(as_text(self._result.understood), '  ')}>"
 
 
 def _request(data: Any, settings: dict[str, Any], allowed: tuple[str, ...]) -> declared.Settings:

@@ -70,7 +70,7 @@ def _as_period(value: Any) -> Any:
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 PathText = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_text)]
 SolverName = Literal["covariance", "gram", "krylov", "tsqr"]  # each is a module of linalg/solvers
-Missing = Literal["error", "mean", "drop", "iterate"]
+Missing = Literal["error", "mean", "drop", "iterate", "project"]
 
 
 class _Strict(BaseModel):
@@ -101,7 +101,7 @@ class Mathematics(_Strict):
         None, gt=0, allow_inf_nan=False, description="Limit each scaled value to plus or minus this number."
     )
     weights: Any = Field(None, description="'coslat' or a variable's name. Multiplies the scaled data.")
-    missing: Missing = Field("error", description="What to do about scattered gaps.")
+    missing: Missing = Field("error", description="What to do about scattered gaps. project is for transform alone.")
     anomalies: str | None = Field(
         None, description="Remove the mean of each 'month', 'dayofyear' or value of a coordinate."
     )

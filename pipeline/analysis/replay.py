@@ -1,5 +1,6 @@
 """The fitted data after the result's own recipe, for the analyses that read the data again."""
 
+import math
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -7,7 +8,8 @@ import numpy as np
 
 from pipeline.analysis.fitted import Fitted
 from pipeline.core.boxes import Array
-from pipeline.core.names import LEADING_DIMS
+from pipeline.core.names import LEADING_DIMS, MEAN
+from pipeline.errors import InputError
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.tile import Window
 from pipeline.labels.design import design_for
@@ -49,4 +51,20 @@ class Replay(NamedTuple):
                 da.isnan(fitted.raw) & (factor != 0), fitted.fill / da.where(factor, factor, 1) + offset, centred
             )
         centred = da.where(live & fitted.live_features, centred, 0)
+        _require_fitted_values(fitted, centred, da.nan_to_num(fitted.stored(recipe.tail[0].name)[0]), factor != 0)
         return cls(recipe, centred, (centred - offset) * factor * live)
+
+
+def _require_fitted_values(fitted: Fitted, centred: Any, std: Any, used: Any) -> None:
+    """Another field on the same grid and dates passes every check of the labels, but has another mean or spread."""
+    count, size = fitted.n_samples, abs(da.nan_to_num(fitted.stored(MEAN)[0]))
+    off = abs(centred.sum(axis=0) / count) + abs(da.sqrt((centred**2).sum(axis=0) / (count - 1)) - std)
+    allowed = max(1e-3, 10 * math.sqrt(fitted.settings.tolerance) * (fitted.fill is not None))
+    if (
+        fitted.result.dataset.attrs["converged"]
+        and fitted.compute((used & (off > allowed * std + 1e-6 * size)).any())[0]
+    ):
+        raise InputError(
+            f"{fitted.data.source.name} has other values than the data that was fitted. To regress or correlate another "
+            "field with the scores, use xarray, as in xarray.corr(model.dataset.scores, field, 'time')."
+        )

@@ -10,7 +10,7 @@ import click
 if TYPE_CHECKING:
     from pipeline.model import Model
 
-_PLAIN = ("format_version", "solver", "precision", "passes", "converged", "rank", "n_samples", "n_features")
+_PLAIN = ("format_version", "solver", "precision", "passes", "rank", "n_samples", "n_features")
 _COLUMNS = {
     "explained_variance": ("variance", ".6g"),
     "explained_variance_ratio": ("ratio", ".6f"),
@@ -23,12 +23,14 @@ _COLUMNS = {
 def summary(model: "Model") -> dict[str, Any]:
     dataset = model._result.dataset
     modes = {
-        str(name): [None if math.isnan(value) else value for value in each.to_numpy().tolist()]
+        str(name): [None if not math.isfinite(value) else value for value in each.to_numpy().tolist()]
         for name, each in dataset.variables.items()
         if each.dims == ("mode",)
     }
     return {
         **{name: dataset.attrs[name] for name in _PLAIN},
+        "converged": bool(dataset.attrs["converged"]),
+        "understood": model._result.understood,
         "n_components": dataset.sizes["mode"],
         "total_variance": float(dataset["total_variance"]),
         **modes,

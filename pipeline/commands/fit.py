@@ -7,16 +7,17 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
-from pipeline.commands import history, moments, summary
+from pipeline.commands import doubts, history, moments, summary
 from pipeline.commands.command import ResultCommand, Written
 from pipeline.commands.session import Session
 from pipeline.core import memory
 from pipeline.core.memory import Budget
 from pipeline.core.names import MODE, STATE, WEIGHT
 from pipeline.core.progress import log
-from pipeline.errors import InputError
+from pipeline.errors import InputError, SettingsError
 from pipeline.labels.design import design_for
 from pipeline.labels.layout import Data, arrange
+from pipeline.labels.statement import as_text, statement
 from pipeline.labels.weights import Weights
 from pipeline.linalg import planner
 from pipeline.linalg.decomposition import decompose
@@ -44,12 +45,15 @@ class Fit(ResultCommand):
     def opened(self, written: Written) -> Result:
         result = super().opened(written)
         summary.warn_of_caveat(result)
+        doubts.warn_of_dominance(result)
         return result
 
 
 def problem_of(
     data: Data, settings: Settings, workspace: Workspace, budget: Budget, parent: Result | None = None
 ) -> Problem:
+    if settings.missing == "project":
+        raise SettingsError("missing: project is for transform, since it needs the modes. Fit with mean or iterate.")
     check_names(data)
     fitted = [parent.field(WEIGHT, variable) for variable in parent.variables] if parent else []
     # A cluster's workers share the client's temporary folder only by luck.
@@ -74,15 +78,17 @@ def problem_of(
 def fit_data(session: Session, data: Data, settings: Settings, parent: Result | None = None) -> Output:
     """With a `parent`, the data's moments are merged into its."""
     runtime, workspace, layout = session.runtime, session.workspace, data.layout
-    for line in data.extents(list(settings.select or ())):
-        log.info("%s", line)
+    understood = statement(data, list(settings.select or ()))
+    log.info("%s", as_text([line for line in understood if line[1] not in session.source.notes]))  # those were logged
     problem = problem_of(data, settings, workspace, runtime.budget, parent)
     route, _ = planner.choose(problem, runtime.budget)
-    seen = history.seen_after(parent, data, session) if settings.updatable else None
+    seen = history.seen_after(parent, data, session, settings.select or {}) if settings.updatable else None
     cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
+    cut += parent.dataset.attrs["id"] if parent else ""
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
+    doubts.warn_of_gap_codes(data, problem.recipe.genotypes)
     panels = route.stored.restage(workspace.spools / "input", runtime) if route.restaged else route.stored
     matrix = problem.matrix(panels, route.dtype).run_on(runtime, settings.updatable, problem.earlier)
     outcome = decompose(matrix, route)
@@ -100,6 +106,9 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
 
     saved = parent.info("settings") | {"scores": settings.scores} if parent else settings.saved()
     attrs = summary.attributes(outcome, modes, matrix, saved, session.fingerprint)
+    understood.append(("gaps", summary.gaps_found(matrix)))
+    log.info("%s", as_text(understood[-1:]))
+    attrs["understood"] = json.dumps(understood)
     attrs |= {"parent": parent.dataset.attrs["id"]} if parent else {}
     if seen is not None:
         output.put(

@@ -1,6 +1,7 @@
 """Which samples the moments of an updatable result hold, so that none is counted twice."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from pipeline.core.boxes import Array, even_slices
 from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.labels.layout import Data
-from pipeline.labels.selection import are_dates, label_text
+from pipeline.labels.selection import label_text, select
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
 
@@ -31,17 +32,16 @@ class Seen(NamedTuple):
     inputs: list[tuple[int, str]]  # of batches without labels: bytes looked at, and their digest
 
 
-def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
+def seen_after(parent: Result | None, data: Data, session: Session, rules: Mapping[str, Any]) -> Seen:
     """The parent's samples and these. Raises if they overlap, since a sample must not count twice."""
     seen = Seen(np.zeros(0, np.uint64), [], [])
     if parent is not None:
         seen = Seen(parent.state["seen"].to_numpy(), **parent.info("seen"))
     source, dims = data.source, data.layout.sample_dims
     labels = {dim: _labels(data, dim) for dim in dims}
-    files = session.given.files
-    if source.kind == "table" and not any(file.fs.isdir(file.path) for file in files):
-        return seen._replace(inputs=seen.inputs + [_new_file(file, seen) for file in files])
-    if source.kind == "table" or not any(labels.values()):  # a converted table's rows count from the start again
+    if source.kind == "table" and len(dims) == 1:
+        return _with_rows(seen, session, dims[0], rules)
+    if not any(labels.values()):
         mark = (0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} {source.selection}".encode()))
         if session.fingerprint and mark in map(tuple, seen.inputs):
             raise InputError(f"The model already holds the samples of {source.name}.")
@@ -49,7 +49,7 @@ def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
     hashes = {dim: _hashes(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
     for batch in seen.batches:
         shared = {dim: np.isin(hashes[dim], seen.hashes[slice(*batch[dim])]) for dim in dims if dim in batch}
-        if all(each.any() for each in shared.values()):
+        if shared and all(each.any() for each in shared.values()):
             count = np.prod([each.sum() for each in shared.values()])
             first = ", ".join(
                 f"{d}={label_text(labels[d][0][int(s.argmax())])}" for d, s in shared.items() if labels[d]
@@ -60,6 +60,25 @@ def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
     ends = np.cumsum([len(seen.hashes), *map(len, hashes.values())]).tolist()
     batch = {dim: (start, stop) for dim, start, stop in zip(dims, ends[:-1], ends[1:], strict=True)}
     return Seen(np.concatenate([seen.hashes, *hashes.values()]), [*seen.batches, batch], seen.inputs)
+
+
+def _with_rows(seen: Seen, session: Session, dim: str, rules: Mapping[str, Any]) -> Seen:
+    """A table's rows are known by their numbers within its files. A batch without numbers holds all of them."""
+    source, files = session.source, session.given.files
+    rows, key = np.zeros(0, np.uint64), f"rows of {session.fingerprint}"
+    if rules := {name: rule for name, rule in rules.items() if is_over(name, source, [dim])}:
+        numbered = replace(source, coords={**source.coords, key: xr.Variable(dim, np.arange(source.sizes[dim]))})
+        rows = np.ravel(select(numbered, rules).coords[key].to_numpy()).astype(np.uint64)
+    earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and session.fingerprint]
+    if any(not len(rows) or not len(each) or np.isin(rows, each).any() for each in earlier):
+        raise InputError(f"The model has already seen rows of {source.name}. Give only new ones, or select them.")
+    inputs = list(seen.inputs)
+    if not earlier and not any(file.fs.isdir(file.path) for file in files):
+        inputs += [_new_file(file, seen) for file in files]
+    elif [0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} ".encode())] in map(list, inputs):  # by an older release
+        raise InputError(f"The model already holds the samples of {source.name}.")
+    batch = {key: (len(seen.hashes), len(seen.hashes) + len(rows))}
+    return Seen(np.concatenate([seen.hashes, rows]), [*seen.batches, batch], inputs)
 
 
 def _labels(data: Data, dim: str) -> list[xr.Variable]:
@@ -74,10 +93,12 @@ def _hashes(levels: list[xr.Variable], size: int) -> Array:
             return np.array([_microseconds(each) for each in values], np.int64)  # the same dates, however decoded
         if values.dtype.kind == "M":
             return values.astype("M8[us]").view(np.int64)
-        if values.dtype.kind == "f" and (values == values.round()).all():
+        if values.dtype.kind == "f":  # 1.0 is the same label as 1
+            return np.where(
+                values == values.round(), np.nan_to_num(values).astype(np.int64), values.astype(float).view(np.int64)
+            )
+        if values.dtype.kind in "biu":
             return values.astype(np.int64)
-        if values.dtype.kind in "biuf" and not are_dates(labels):
-            return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
         return values.astype(object).astype(str).astype(object)
 
     hashes = np.zeros(size, np.uint64) if levels else np.arange(size, dtype=np.uint64)

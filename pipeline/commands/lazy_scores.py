@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.commands.scoring import Scoring, remove_climatology
 from pipeline.core import memory
 from pipeline.core.boxes import Array, Axis, Grid, shape_of
-from pipeline.linalg.projector import Projector
+from pipeline.linalg.projector import Projector, warn_if_pulled_in
 from pipeline.runtime.jobs import Part, Scan, block_bytes
 from pipeline.runtime.lazy import as_dask, by_place
 from pipeline.runtime.threads import ThreadRuntime
@@ -42,6 +42,7 @@ def lazy_scores(scoring: Scoring, memory_limit: int | None = None) -> Any:
     dtype, design = scoring.dtype, scoring.own_climatology
 
     def finish(place: tuple[int, ...], block: Array) -> Array:
+        warn_if_pulled_in(projector.pulled_in(block))
         return projector.scores(block, rows.box_at(place[:-1])).astype(dtype)
 
     scores = by_place("scores", finish, grid, dtype, _merged(projector, sums, (0,)))

@@ -1,7 +1,7 @@
 """`plan`: how a fit would run."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any
 
@@ -10,12 +10,16 @@ from pipeline.commands.history import is_over
 from pipeline.core import memory
 from pipeline.core.location import storage_errors
 from pipeline.core.memory import format_bytes
+from pipeline.errors import ResourceError
 from pipeline.labels.layout import arrange
+from pipeline.labels.statement import statement
 from pipeline.linalg import planner
 from pipeline.linalg.routes import FILL_ROUNDS, Route
 from pipeline.runtime import budget_for
+from pipeline.runtime.datasets import label_footprint
 from pipeline.settings import Settings
 from pipeline.sources import open_input
+from pipeline.store.result import labels_of
 from pipeline.store.workspace import Workspace
 
 
@@ -41,6 +45,7 @@ class Plan:
     passed_over: Mapping[str, str] = field(default_factory=dict)  # solver -> why
     estimate: bool = False  # the input's size is itself a guess, as for CSV
     notes: tuple[str, ...] = ()
+    understood: tuple[tuple[str, str], ...] = ()  # the variables, samples and features, as a heading and its text
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -51,6 +56,7 @@ class Plan:
         limit = format_bytes(self.memory_limit_bytes)
         restaged = ", with the input restaged once" if self.restaged else ""
         return [
+            *self.understood,
             ("matrix", f"{about}{self.n_samples:,} samples × {self.n_features:,} features"),
             ("solver", f"{self.solver}, starting with {self.precision} products"),
             *((f"not {solver}", reason) for solver, reason in self.passed_over.items()),
@@ -80,12 +86,22 @@ def plan(settings: Settings) -> Plan:
         settings = settings.model_copy(update={"select": kept})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
-        route, passed_over = planner.choose(problem_of(data, settings, workspace, budget), budget)
+        problem = problem_of(data, settings, workspace, budget)
+        try:
+            route, passed_over = planner.choose(problem, budget)
+        except ResourceError:
+            if settings.output:
+                raise
+            labels = label_footprint(labels_of(data, settings.scores), in_memory=False)
+            route, passed_over = planner.choose(replace(problem, in_memory=False, labels=labels), budget)
+            caveats.append("the result does not fit in memory, so this is the plan with an output")
+        understood = [line for line in statement(data, []) if line[0] != "note"]
+    understood.append(("gaps", f"unknown until the data is read; missing: {settings.missing}"))
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.threads(budget)
     passes, lines = 1 if route.restaged else route.sweeps, route.matrix.tiling(route.cost.kernel).lines()
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
-    notes = (*source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
+    notes = (*data.source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
     return Plan(
         solver=route.solver,
         n_samples=layout.n_samples,
@@ -104,6 +120,7 @@ def plan(settings: Settings) -> Plan:
         tile_shape=(panels.short, lines) if panels.wide else (lines, panels.short),
         passed_over=passed_over,
         estimate=source.stage is not None,
+        understood=tuple(understood),
         notes=tuple(filter(None, notes)),
     )
 

@@ -50,7 +50,7 @@ def scoring_of(source: Source, result: Result, settings: Settings, modes: int | 
     check_names(data)
     missing = settings.missing if "missing" in settings.model_fields_set else fitted.missing
     own = design_for(data, Mathematics(anomalies=settings.anomalies, base_period=settings.base_period))
-    if own and missing in ("mean", "iterate"):
+    if own and missing not in ("error", "drop"):
         raise SettingsError(
             f"anomalies in transform cannot be combined with missing: {missing}, whose fill comes from the "
             "fit. Use missing: drop or error."

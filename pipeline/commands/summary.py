@@ -71,7 +71,7 @@ def attributes(
         "precision": matrix.dtype.name,
         "passes": 1 if route.restaged else matrix.known.passes,
         "scratch_passes": matrix.known.passes if route.restaged else 0,
-        "converged": outcome.spectrum.meets(route.problem.target.tolerance),
+        "converged": int(outcome.spectrum.meets(route.problem.target.tolerance)),  # NetCDF has no booleans
         "rank": outcome.spectrum.rank,
         "n_samples": matrix.facts.n_samples,
         "n_features": matrix.facts.n_features,
@@ -82,12 +82,31 @@ def attributes(
     }
 
 
+def gaps_found(matrix: Matrix) -> str:
+    census, layout, facts, missing = matrix.known.census, matrix.data.layout, matrix.facts, matrix.recipe.missing
+    assert census is not None
+    samples = int(census.live.sum()) if matrix.panels.wide else census.lines  # that have values
+    parts = [
+        f"{count:,} {side} left out, having no values"
+        for count, side in ((layout.n_features - facts.n_features, "features"), (layout.n_samples - samples, "samples"))
+        if count > 0
+    ]
+    if census.gaps:
+        fate = {"mean": "filled with the mean", "iterate": "filled from the modes"}
+        parts.append(
+            f"{census.gaps:,} scattered ({100 * census.gaps / (census.lines * census.live.sum()):.2g}% of the values), "
+            + fate.get(missing, f"which drop {samples - facts.n_samples:,} samples")
+        )
+    return "; ".join(parts) or "none"
+
+
 def _caveat(outcome: Outcome, modes: Modes, matrix: Matrix) -> str:
     spectrum, solver, tolerance = outcome.spectrum, outcome.route.solver, outcome.route.problem.target.tolerance
     sentences = []
     if not spectrum.meets(tolerance):
         worst = int(spectrum.errors[: len(modes.values)].argmax())
-        miss = f"mode {worst + 1} may be off by {spectrum.errors[worst]:.1e}"
+        error = spectrum.errors[worst]
+        miss = f"mode {worst + 1} may be off by {error:.1e}" if np.isfinite(error) else "its error cannot be bounded"
         sentences += [f"The result misses the tolerance {tolerance:g}: {miss}.", outcome.remedy]
     if spectrum.rank < min(modes.number, matrix.max_rank) and solver != MOST_PRECISE:
         sentences.append(

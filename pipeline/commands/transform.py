@@ -20,7 +20,7 @@ from pipeline.core.boxes import Array, whole
 from pipeline.core.memory import Footprint
 from pipeline.labels.conforming import open_like
 from pipeline.linalg.panels import Panels
-from pipeline.linalg.projector import Projector
+from pipeline.linalg.projector import Projector, warn_if_pulled_in
 from pipeline.runtime.datasets import MemoryOutput, Output, label_footprint
 from pipeline.runtime.jobs import Block, Gathering, Job
 from pipeline.sources.arrays import field_of
@@ -114,12 +114,15 @@ def _write_scores(scoring: Scoring, panels: Panels, output: Output) -> None:
     projector, design, runtime = scoring.projector, scoring.own_climatology, output.runtime
     if panels.wide:
         sums = runtime.run_once(_FeaturePass(panels, projector), "Scores", "scores")
+        warn_if_pulled_in(projector.pulled_in(sums))
         scores = projector.scores(sums, whole(panels.layout.sample_shape)).astype(scoring.dtype)
     else:
         job, held = _SamplePass(panels, projector), MemoryOutput(runtime)
         first = held if design else output
         job.sink = first.sink("scores", scoring.dims, panels.score_grid(projector.modes), scoring.dtype, scoring.attrs)
-        first.collect("scores", runtime.run_once(job, "Scores", "scores"))
+        found = runtime.run_once(job, "Scores", "scores")
+        warn_if_pulled_in(sum(count for count, _ in found))
+        first.collect("scores", (piece for _, pieces in found for piece in pieces))
         if design is None:
             return
         scores = held.variables["scores"].to_numpy()
@@ -134,10 +137,12 @@ class _SamplePass(Gathering):
         self.scan, self.panels, self.projector = panels.scan, panels.without_readers(), projector
         self.work_bytes = projector.work_bytes(panels.scan, panels.lines)
 
-    def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
-        sums = (self.projector.sums(block.part, block.box, block.values) for block in blocks)
-        scores = self.projector.scores(functools.reduce(self.projector.merge, sums), self.panels.long_box(blocks[0]))
-        return self.sink.put((*self.panels.long_place(blocks[0]), 0), scores)
+    def each(self, blocks: list[Block]) -> list[tuple[int, tuple[Piece, ...]]]:
+        projector = self.projector
+        sums = functools.reduce(projector.merge, (projector.sums(each.part, each.box, each.values) for each in blocks))
+        scores = projector.scores(sums, self.panels.long_box(blocks[0]))
+        found = projector.pulled_in(sums), self.sink.put((*self.panels.long_place(blocks[0]), 0), scores)
+        return [found] * any(found)
 
 
 class _FeaturePass(Job[Array]):

@@ -7,6 +7,7 @@ from pipeline.commands.command import OnResult
 from pipeline.commands.fit import Fit, fit_data
 from pipeline.commands.history import is_over
 from pipeline.commands.session import Session
+from pipeline.core import records
 from pipeline.core.location import Location
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing
 from pipeline.labels.conforming import conform, open_like
@@ -28,6 +29,16 @@ class Update(OnResult, Fit):
         """The result may be replaced in place, since it is read before anything is published."""
         place, parent = Workspace(self.settings).output, self.result.location
         return [] if parent is None or (place and place.holds(parent) and parent.holds(place)) else [parent]
+
+    def digest(self) -> str | None:
+        """An update in place that was killed while publishing finds its own result in place of the parent. So that it
+        knows its work, the parent is not in its key. It is in its route, which guards the checkpoints."""
+        in_place = self.result.location and not self.also_read()
+        return (
+            records.digest((Fit(self.settings).digest(), "scores" in self.settings.model_fields_set))
+            if in_place
+            else super().digest()
+        )
 
     def write(self, session: Session) -> Output:
         parent, given = self.result, _with_fitted_seasons(self.settings, self.result, session.source)

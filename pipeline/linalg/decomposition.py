@@ -1,12 +1,12 @@
 """Running a solver until the tolerance is met: stepping up in precision, and repeating to fill gaps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.core import memory
-from pipeline.core.boxes import Array
 from pipeline.core.progress import log
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.linalg.operator import Operator
@@ -17,6 +17,7 @@ from pipeline.linalg.solvers.solver import Spectrum, Target, relative
 from pipeline.prepare.filling import shrinkage
 
 _MOST_ROUNDS = 200
+_STILL, _SUMMABLE = 1e-12, 1e-2
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -73,32 +74,46 @@ def _climb(matrix: Matrix, first: Route, target: Target, round_name: str) -> Out
 def _attempt(matrix: Matrix, route: Route, dtype: np.dtype[Any], target: Target, round_name: str) -> Spectrum:
     name = f"{round_name}-{route.solver}-{dtype}"
     matrix.start_attempt(name, dtype)
+    if matrix.known.fill:  # the next fill is made from the vectors, whose error is the root of the eigenvalues'
+        target = replace(target, tolerance=target.tolerance**2)
     spectrum = matrix.once(name, lambda: SOLVERS[route.solver].solve(Operator(matrix), target, route.cost))
     return spectrum._replace(rank=min(spectrum.rank, matrix.max_rank))
 
 
 def _refill(matrix: Matrix, outcome: Outcome, target: Target) -> Outcome:
-    """Fill the gaps from the modes and solve again, until the eigenvalues stop moving."""
-    last_change: Array | None = None
-    rate = 0.0
+    """Fill the gaps from the modes and solve again, until the modes stop moving.
+
+    The eigenvalues alone can seem to rest while the vectors are still turning, so both are watched. Near the fixed
+    point their steps shrink by a steady factor, and the way still to go is a geometric series. Where they do not
+    shrink, nothing bounds it.
+    """
+    steps: list[float] = []
     for number in range(1, _MOST_ROUNDS + 1):
         before = outcome.spectrum
-        shares = shrinkage(before.values[: before.rank], matrix.facts.total, matrix.max_rank)
-        matrix.fill_from(before.vectors[:, : before.rank], shares)
+        old, shares = (
+            before.vectors[:, : before.rank],
+            shrinkage(before.values[: before.rank], matrix.facts.total, matrix.max_rank),
+        )
+        matrix.fill_from(old, shares)
         outcome = _climb(matrix, outcome.route, target, str(number))
-        spectrum = outcome.spectrum
-        change = relative(np.abs(spectrum.values - before.values), spectrum.values)[: spectrum.rank]
-        # Changes shrink by about a constant factor, so the way still to go is a geometric series.
-        if last_change is not None:
-            rate = min(0.99, max(0.8 * rate, change.max() / max(last_change.max(), 1e-300)))
-        errors = spectrum.errors.copy()
-        errors[: len(change)] += 2 * change.max() / (1 - rate)
-        outcome = outcome._replace(spectrum=spectrum._replace(errors=errors))
-        noise = 4 * spectrum.errors[: spectrum.rank].max()
-        if last_change is not None and (outcome.spectrum.meets(target.tolerance) or change.max() <= noise / 100):
+        spectrum, count = outcome.spectrum, min(outcome.spectrum.rank, len(shares))
+        new = spectrum.vectors[:, :count]
+        turned = np.linalg.norm(new - old @ (old.T @ new), axis=0) * shares[:count]
+        moved = relative(np.abs(spectrum.values - before.values), spectrum.values)[:count]
+        steps.append(max(turned.max(), moved.max()))
+        if steps[-1] <= max(_STILL, spectrum.errors[:count].max()):  # only rounding is left
+            to_go = 4 * steps[-1]
+        else:
+            rate = max(steps[-1] / steps[-2], steps[-2] / steps[-3]) if number > 2 else 1
+            to_go = 4 * steps[-1] / (1 - rate) if rate < 1 else np.inf
+        outcome = outcome._replace(spectrum=spectrum._replace(errors=spectrum.errors + to_go))
+        if outcome.spectrum.meets(target.tolerance) or to_go <= 4 * steps[-1]:
             log.info("The gaps' fill settled after %d rounds", number)
             return outcome
-        last_change = change
-    return outcome._replace(
-        remedy=f"The fill had not settled after {_MOST_ROUNDS} rounds: ask for fewer modes, or loosen tolerance."
+    unbounded = outcome.spectrum._replace(errors=np.full(len(outcome.spectrum.errors), np.inf))
+    # A rate so close to 1 is too uncertain to sum, unless what is left is small anyway.
+    return Outcome(
+        outcome.spectrum if to_go < _SUMMABLE else unbounded,
+        outcome.route,
+        f"The fill had not settled after {_MOST_ROUNDS} rounds: ask for fewer modes, or loosen tolerance.",
     )

@@ -1,5 +1,6 @@
 """From blocks of new data to scores."""
 
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, Box, shape_of
 from pipeline.core.names import WEIGHT
-from pipeline.errors import GapError
+from pipeline.errors import GapError, PipelineWarning
 from pipeline.kernels.cutting import cut, tile_length
 from pipeline.kernels.tile import BadValueError, Tile, Window
 from pipeline.labels.layout import Data, flat_positions
@@ -48,7 +49,7 @@ class Projector:
         self.data = Data(replace(data.source, fields={}, stage=None), data.layout.without_readers())
         self.models, self.recipe, self.dtype, self.shrinkage, self.flipped = models, recipe, dtype, shrinkage, flipped
         self.modes = self.outputs = models[0].modes  # outputs: the numbers that `scores` gives for each sample
-        self.fills = recipe.missing == "iterate"
+        self.fills = recipe.missing in ("iterate", "project")
         self.width = self.modes + 3 + self.modes**2 * self.fills
         self.takes_sparse = recipe.keeps_sparse and flipped is None
         self.folds_tail = not self.fills  # into the directions, which spares a sweep of each tile
@@ -132,6 +133,11 @@ class Projector:
         scores[absent] = np.nan
         return scores.reshape(*shape_of(samples), self.outputs)
 
+    def pulled_in(self, sums: Array) -> int:
+        """The samples with so many gaps that filling them with the mean pulls their scores well towards 0."""
+        values, gaps = sums[..., self.modes], sums[..., self.modes + 1]
+        return int(((gaps >= np.maximum(values / 2, 10)) & (values > 0)).sum()) * (self.recipe.missing == "mean")
+
     def _left_out(self, sums: Array, samples: Box) -> Array:
         modes = self.modes
         empty = sums[:, modes] == 0
@@ -142,7 +148,7 @@ class Projector:
             where = self.data.locate(int(row), int(sums[first[0], modes + 2]) - 1)
             raise GapError(
                 f"The data has at least {int(sums[gappy, modes + 1].sum()):,} gaps where the fit had values, such as "
-                f"in {where}. Set missing to mean, drop or iterate."
+                f"in {where}. Set missing to project, mean, drop or iterate."
             )
         left_out: Array = empty | (gappy & (self.recipe.missing == "drop"))
         return left_out
@@ -152,13 +158,25 @@ class Projector:
         scores = sums[:, :modes].copy()
         # Least squares on the features present, so that scores do not shrink with the absent ones.
         present = np.eye(modes) - self.absent_gram
-        if self.fills:
+        if self.recipe.missing == "project":
+            system = present - sums[:, modes + 3 :].reshape(-1, modes, modes)
+            scores = np.einsum("ijk,ik->ij", np.linalg.pinv(system, rcond=1e-10, hermitian=True), scores)
+        elif self.fills:
             system = present - sums[:, modes + 3 :].reshape(-1, modes, modes) * self.shrinkage
             scores = np.linalg.solve(system, scores[:, :, None])[:, :, 0]
         elif self.absent_gram.any():
             scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
         unmixing = self.models[0].unmixing
         return scores if unmixing is None else scores @ unmixing.T
+
+
+def warn_if_pulled_in(count: int) -> None:
+    if count:
+        message = (
+            "Some samples lack a third or more of their values, and missing: mean pulls their scores towards 0 by as "
+            "much. Use missing: project, which fits each sample by the values that it has."
+        )
+        warnings.warn(message, PipelineWarning, stacklevel=2)
 
 
 class ErrorProjector(Projector):

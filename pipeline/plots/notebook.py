@@ -4,7 +4,6 @@ from html import escape
 from itertools import accumulate
 
 from pipeline.analysis.modes import headline
-from pipeline.errors import listing
 from pipeline.store.result import Result
 
 _MOST_ROWS = 20
@@ -27,10 +26,12 @@ def summary_html(result: Result) -> str:
     ]
     if len(shares) > _MOST_ROWS:
         rows.append(f"<tr><td colspan='5'>and {len(shares) - _MOST_ROWS:,} more</td></tr>")
-    facts = [listing(result.variables), dataset.attrs["solver"], verdict(result), str(result.location or "in memory")]
+    understood = "".join(f"<br><i>{escape(name)}:</i> {escape(text)}" for name, text in result.understood)
+    facts = [dataset.attrs["solver"], verdict(result), str(result.location or "in memory")]
     # The classes keep a notebook's MathJax from reading a name with dollars as a formula.
     return (
-        f"<div class='tex2jax_ignore mathjax_ignore'><p><b>{headline(result)}</b><br>{escape(' · '.join(facts))}</p>"
+        f"<div class='tex2jax_ignore mathjax_ignore'><p><b>{headline(result)}</b><br>{escape(' · '.join(facts))}"
+        f"{understood}</p>"
         "<table><thead><tr><th>mode</th><th>variance</th><th>share</th><th>cumulative</th><th></th></tr></thead>"
         f"<tbody>{''.join(rows)}</tbody></table></div>"
     )

@@ -13,8 +13,9 @@ import zarr
 from pipeline.core.boxes import Array
 from pipeline.core.location import Location, storage_errors
 from pipeline.core.names import OVER_FEATURES, RESERVED, STATE
-from pipeline.errors import InputError
+from pipeline.errors import InputError, listing
 from pipeline.labels.layout import Data
+from pipeline.labels.statement import Statement
 from pipeline.settings import Mathematics
 from pipeline.sources import arrays, zarr_store
 from pipeline.sources.source import Field
@@ -108,6 +109,13 @@ class Result:
         return variables
 
     @property
+    def understood(self) -> Statement:
+        """Of the input. Older results do not say, but their variables and dimensions do."""
+        if "understood" in self.dataset.attrs:
+            return list(map(tuple, self.info("understood")))
+        return [("variables", listing(self.variables)), ("samples", " × ".join(self.sample_dims))]
+
+    @property
     def method(self) -> dict[str, Any] | None:
         """The name and arguments of the method that mixed the principal modes into these, if one did."""
         return self.info("rotation") if "rotation" in self.dataset.attrs else None
@@ -168,6 +176,7 @@ def open_result(location: Location) -> Result:
             raise
         except (ValueError, KeyError, RuntimeError) as error:
             raise InputError(f"{location} is no whole result of a fit ({error}).") from None
+    dataset.attrs["converged"] = int(dataset.attrs["converged"])  # older results hold a boolean, which NetCDF cannot
     return Result(dataset.set_coords(json.loads(dataset.attrs["labels"])), state, pin)
 
 

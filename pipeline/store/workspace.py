@@ -269,12 +269,14 @@ def _remove_work(folders: Sequence[Location]) -> None:
 
 
 def finish_publishing(settings: Settings) -> None:
-    """Complete what a killed run was publishing. For a command whose output is also its input."""
+    """Complete what a killed run was publishing. For a command whose output is also its input.
+
+    The note of it stays, by which that command then knows that its work is done.
+    """
     workspace = Workspace(settings)
     with storage_errors(), ExitStack() as held:
         if workspace.partial and not workspace.partial.is_web and workspace._publishing.exists():
             workspace._take_lock(held)
-            workspace._publishing.remove()
 
 
 @contextmanager
