@@ -150,3 +150,10 @@ def test_replaces_dask_ml_in_a_search():
     search = GridSearchCV(make_pipeline(PCA(), Ridge()), {"pca__n_components": [2, 5]}, cv=2)
     search.fit(lazy, da.from_array(target, 50))
     assert search.best_params_ == {"pca__n_components": 5} and search.best_score_ > 0.99
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_masked_values_are_no_data(method):
+    x = np.ma.masked_greater(np.random.default_rng(0).random((20, 4)), 0.9)
+    with pytest.raises(ValueError, match="masked"):
+        getattr(PCA(2), method)(x)

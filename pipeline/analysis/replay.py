@@ -65,6 +65,6 @@ def _require_fitted_values(fitted: Fitted, centred: Any, std: Any, used: Any) ->
         and fitted.compute((used & (off > allowed * std + 1e-6 * size)).any())[0]
     ):
         raise InputError(
-            f"{fitted.data.source.name} has other values than the data that was fitted. To regress or correlate another "
-            "field with the scores, use xarray, as in xarray.corr(model.dataset.scores, field, 'time')."
+            f"{fitted.data.source.name} has other values than the data that was fitted. To regress or correlate "
+            "another field with the scores, use xarray, as in xarray.corr(model.dataset.scores, field, 'time')."
         )

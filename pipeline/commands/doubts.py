@@ -32,14 +32,13 @@ def warn_of_gap_codes(data: Data, genotypes: bool) -> None:
         computed = isinstance(field.reader, DaskReader) and field.dtype != np.int8  # may be any amount of work
         if computed or field.density is not None or field.chunks.cells * field.cell_bytes > _LARGEST_GLANCE:
             continue
-        values, counts = np.unique(
-            field.read(Grid.of_cells(field.chunks.steps, _GLANCED_CELLS).box(0)), return_counts=True
-        )
+        corner = Grid.of_cells(field.chunks.coalesced(_GLANCED_CELLS).steps, _GLANCED_CELLS).box(0)
+        values, counts = np.unique(field.read(corner), return_counts=True)
         values, counts = values[np.isfinite(values)].astype(float), counts[np.isfinite(values)]
         if values.tolist() in ([-1, 0, 1, 2], [-9, 0, 1, 2]) and counts[0] < counts[2]:
             _warn(
-                f"{field.name!r} looks like genotypes with {values[0]:g} for a missing call, but {values[0]:g} counts as a "
-                "number. Under scale: binomial a negative value is a gap. Otherwise make it NaN."
+                f"{field.name!r} looks like genotypes with {values[0]:g} for a missing call, but that counts as "
+                "a number. Under scale: binomial a negative value is a gap. Otherwise make it NaN."
             )
         elif (code := _stray_code(values)) is not None:
             _warn(
@@ -65,7 +64,7 @@ def warn_of_dominance(result: Result) -> None:
         return
     totals, count, largest = dict.fromkeys(result.variables, 0.0), 0, (0.0, "", 0)
     for variable, start, variances in _variances(result):
-        totals[variable], count = totals[variable] + variances.sum(), count + np.count_nonzero(variances)
+        totals[variable], count = totals[variable] + variances.sum(), count + int(np.count_nonzero(variances))
         largest = max(largest, (variances.max(), variable, start + int(variances.argmax())))
     total, (variance, variable, position) = sum(totals.values()), largest
     main = max(totals, key=lambda name: totals[name])
@@ -73,13 +72,13 @@ def warn_of_dominance(result: Result) -> None:
         name = _named(result, result.feature_dims(variable), position)
         name = f"{variable!r}{name and ' at '}{name}" if len(totals) > 1 else name
         _warn(
-            f"The feature {name} holds nearly all the variance ({variance / total:.1%}). If it is an ID, a date, a flag "
-            "or a total, leave it out with variables or select. If its units differ from the others', use scale: std."
+            f"The feature {name} holds nearly all the variance ({variance / total:.1%}). If it is an ID, a date, a "
+            "flag or a total, leave it out with variables or select. If its units differ, use scale: std."
         )
     elif sum(each > 0 for each in totals.values()) > 1 and totals[main] > _VARIABLE_SHARE * total:
         _warn(
-            f"The variable {main!r} holds nearly all the variance ({totals[main] / total:.1%}), so the others hardly count. "
-            "Choose with variables, or balance them with scale: std or weights."
+            f"The variable {main!r} holds nearly all the variance ({totals[main] / total:.1%}), so the others "
+            "hardly count. Choose with variables, or balance them with scale: std or weights."
         )
     elif leading >= _nearly_all(np.inf) and "scores" in result.dataset:
         runs = _runs(result.field("scores"), (slice(0, 1),))
@@ -87,8 +86,8 @@ def warn_of_dominance(result: Result) -> None:
         share = score**2 / (attrs["n_samples"] - 1) / float(result.dataset["total_variance"])
         if attrs["n_samples"] > 2 and share > _nearly_all(attrs["n_samples"]):
             _warn(
-                f"The sample {_named(result, result.sample_dims, position)} holds nearly all the variance ({share:.1%}). "
-                "If it is a total, or holds a code for gaps, leave it out with select."
+                f"The sample {_named(result, result.sample_dims, position)} holds nearly all the variance "
+                f"({share:.1%}). If it is a total, or holds a code for gaps, leave it out with select."
             )
 
 

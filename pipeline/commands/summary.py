@@ -87,8 +87,8 @@ def gaps_found(matrix: Matrix) -> str:
     assert census is not None
     samples = int(census.live.sum()) if matrix.panels.wide else census.lines  # that have values
     parts = [
-        f"{count:,} {side} left out, having no values"
-        for count, side in ((layout.n_features - facts.n_features, "features"), (layout.n_samples - samples, "samples"))
+        f"{count:,} {side}{'s' * (count > 1)} left out, having no values"
+        for count, side in ((layout.n_features - facts.n_features, "feature"), (layout.n_samples - samples, "sample"))
         if count > 0
     ]
     if census.gaps:

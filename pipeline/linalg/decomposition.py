@@ -17,7 +17,9 @@ from pipeline.linalg.solvers.solver import Spectrum, Target, relative
 from pipeline.prepare.filling import shrinkage
 
 _MOST_ROUNDS = 200
-_STILL, _SUMMABLE = 1e-12, 1e-2
+_STILL = 1e-12  # a step of the fill that is only rounding
+_LOOSEST = 1e-5  # whatever the tolerance, since a fill can all but rest on a plateau and then move on
+_SUMMABLE = 1e-4
 _DOUBLE = np.dtype(np.float64)
 
 
@@ -107,7 +109,7 @@ def _refill(matrix: Matrix, outcome: Outcome, target: Target) -> Outcome:
             rate = max(steps[-1] / steps[-2], steps[-2] / steps[-3]) if number > 2 else 1
             to_go = 4 * steps[-1] / (1 - rate) if rate < 1 else np.inf
         outcome = outcome._replace(spectrum=spectrum._replace(errors=spectrum.errors + to_go))
-        if outcome.spectrum.meets(target.tolerance) or to_go <= 4 * steps[-1]:
+        if (outcome.spectrum.meets(target.tolerance) and to_go <= _LOOSEST) or to_go <= 4 * steps[-1]:
             log.info("The gaps' fill settled after %d rounds", number)
             return outcome
     unbounded = outcome.spectrum._replace(errors=np.full(len(outcome.spectrum.errors), np.inf))

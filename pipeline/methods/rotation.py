@@ -62,7 +62,8 @@ class Rotation(Method):
         turn = varimax(slices, count)
         if self.method == "promax":
             turn = turn @ promax(lambda: (each @ turn for each in slices()), count, self.power)
-        return np.diag(lengths) @ turn
+        mixing: Array = lengths[:, None] * turn
+        return mixing
 
 
 def varimax(slices: Slices, count: int) -> Array:

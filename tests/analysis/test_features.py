@@ -76,3 +76,10 @@ def test_data_in_another_order_or_of_other_dates_is_refused():
     with pytest.raises(InputError, match="other values of 'time'"):
         model.parallel_analysis(sea(48)[24:])
     assert_close(model.correlations(field.T), xr.corr(field, model.dataset.scores, "time"))
+
+
+def test_another_field_on_the_same_grid_is_not_taken_for_the_fitted_one():
+    model = pipeline.fit(sea(), n_components=2, scale="std")
+    for other in (sea(seed=1), sea() * 3, sea() + 1):
+        with pytest.raises(pipeline.PipelineError, match="other values than the data that was fitted"):
+            model.correlations(other)

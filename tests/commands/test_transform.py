@@ -127,3 +127,17 @@ def test_another_level_than_the_selected_one_draws_a_warning():
     np.testing.assert_allclose(model.transform(levels.sel(level=500)), reference(sea().values, 3).scores, atol=1e-8)
     with pytest.warns(pipeline.PipelineWarning, match="level=850, but the fit selected 500"):
         model.transform(levels.sel(level=850))
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_samples_with_many_gaps_are_projected_by_the_values_that_they_have(written, tmp_path):
+    x = low_rank(50, 200)
+    model, thin = pipeline.fit(x, n_components=3), np.where(np.random.default_rng(1).random(x.shape) < 0.7, np.nan, x)
+    with pytest.warns(pipeline.PipelineWarning, match="missing: project"):
+        model.transform(thin, missing="mean", output=tmp_path / "a" if written else None).compute()
+    found = model.transform(thin, missing="project", output=tmp_path / "b" if written else None)
+    directions = reference(x, 3).components.T
+    expected = [np.linalg.lstsq(directions[row == row], (row - x.mean(axis=0))[row == row])[0] for row in thin]
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+    with pytest.raises(pipeline.PipelineError, match="project is for transform"):
+        pipeline.fit(thin, missing="project")

@@ -124,3 +124,45 @@ def test_an_update_that_adds_nothing_is_refused():
     model = pipeline.fit(sea(land=False)[:30], updatable=True, missing="drop")
     with pytest.raises(pipeline.PipelineError, match="nothing to add"):
         model.update(sea()[30:])
+
+
+def test_a_whole_label_is_known_beside_fractions():
+    data = xr.DataArray(low_rank(8, 5), {"time": np.arange(8) / 2}, ("time", "x"))
+    model = pipeline.fit(data, n_components=2, updatable=True)
+    for labels in ([1.0, 2.0], np.array([1, 2])):
+        with pytest.raises(pipeline.PipelineError, match="already seen 2 of"):
+            model.update(data[:2].assign_coords(time=labels))
+
+
+def test_rows_of_one_table_are_added_by_select_and_only_once(tmp_path):
+    x, path = low_rank(60, 5), tmp_path / "a.csv"
+    xr.DataArray(x).to_pandas().add_prefix("x").assign(site=list("pqr") * 20).to_csv(path, index=False)
+    model = pipeline.fit(path, n_components=2, select={"site": "p"}, updatable=True).update(path, select={"site": "q"})
+    np.testing.assert_allclose(model.dataset.explained_variance, reference(x[np.arange(60) % 3 < 2], 2).variance)
+    with pytest.raises(pipeline.PipelineError, match="already seen"):
+        model.update(path, select={"site": ["q", "r"]})
+    with pytest.raises(pipeline.PipelineError, match="already seen"):
+        pipeline.fit(path, n_components=2, updatable=True).update(path, select={"site": "q"})
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_an_update_in_place_that_stops_while_publishing_is_done_by_its_rerun(moved, tmp_path, monkeypatch):
+    from click.testing import CliRunner
+
+    from pipeline.cli import main
+    from pipeline.store import workspace
+
+    def stopping(*arguments, publish=workspace.publish):
+        if moved:
+            publish(*arguments)
+        raise KeyboardInterrupt
+
+    field, result = sea(), str(tmp_path / "r")
+    pipeline.fit(field[:40], n_components=2, updatable=True, output=result)
+    command = ["update", result, str(store(field[40:], tmp_path / "new.zarr", {"time": 5})), result, "--overwrite"]
+    with monkeypatch.context() as patch:
+        patch.setattr(workspace, "publish", stopping)
+        assert CliRunner().invoke(main, command).exit_code == 130
+    assert CliRunner().invoke(main, command).exit_code == 0
+    np.testing.assert_allclose(pipeline.load(result).dataset.explained_variance, reference(field.values, 2).variance)
+    assert CliRunner().invoke(main, command).exit_code == 1  # now it is a second update with the same samples

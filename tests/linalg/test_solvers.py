@@ -1,5 +1,6 @@
 """Hard spectra: each solver meets the tolerance or says that it did not, and never understates its error."""
 
+import dataclasses
 import warnings
 
 import numpy as np
@@ -74,7 +75,8 @@ def test_krylov_on_uniform_noise():
 
 
 def test_krylov_restarts_a_basis_that_outgrows_its_room(monkeypatch):
-    monkeypatch.setattr(krylov, "costs", lambda shape: [krylov._cost(shape, 15, 3)])
+    small = dataclasses.replace(krylov.SOLVER, costs=lambda shape: [krylov._cost(shape, 15, 3)])
+    monkeypatch.setitem(pipeline.linalg.solvers.SOLVERS, "krylov", small)
     x = np.random.default_rng(0).standard_normal((400, 300))
     model = pipeline.fit(x, n_components=5, solver="krylov")
     assert model.dataset.passes > 6

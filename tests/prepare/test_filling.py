@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -10,11 +12,11 @@ def hide(values, share, seed=2):
     return np.random.default_rng(seed).random(values.shape) < share
 
 
-def plain_iteration(x, modes, scale=False, center=True):
+def plain_iteration(x, modes, scale=False, center=True, rounds=400):
     """Regularised iterative PCA as it is published: fill, take an SVD, and repeat."""
     gaps = np.isnan(x)
     filled = np.where(gaps, np.nanmean(x, axis=0), x)
-    for _ in range(400):
+    for _ in range(rounds):
         mean, std = filled.mean(axis=0) * center, filled.std(axis=0, ddof=1) if scale else 1
         left, singular, right = np.linalg.svd((filled - mean) / std, full_matrices=False)
         noise = np.mean(singular[modes : min(len(x) - center, x.shape[1])] ** 2)
@@ -70,3 +72,16 @@ def test_both_orientations_agree_with_anomalies_a_mask_and_an_empty_sample():
 def test_a_fraction_is_refused():
     with pytest.raises(pipeline.PipelineError, match="as a count"):
         pipeline.plan(low_rank(20, 8), n_components=0.9, missing="iterate")
+
+
+@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_slow_fill_does_not_claim_more_than_it_has_reached(solver, seed):
+    x = low_rank(40, 24, (9, 6, 4), noise=0.3, mean=0, seed=seed)
+    x[hide(x, 0.3, seed)] = x[:18, :11] = np.nan
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pipeline.AccuracyWarning)
+        dataset = pipeline.fit(x, n_components=4, missing="iterate", solver=solver, tolerance=1e-2).dataset
+    error = np.abs(dataset.explained_variance / plain_iteration(x, 4, rounds=5000) - 1)
+    assert (error <= dataset.error_estimate).all()

@@ -230,3 +230,28 @@ def test_sparse_input_matches_dense(solver):
         model = pipeline.fit(x, n_components=3, solver=solver, **options)
         assert_matches(model, reference(x.toarray(), 3, options.get("center", True), "scale" in options))
         assert_transform_repeats_scores(model, x)
+
+
+@pytest.mark.parametrize("missing", ["error", "drop"])
+def test_gaps_where_the_weight_is_0_are_no_gaps(solver, missing):
+    field = sea()
+    field[::3, 0, 0] = np.nan
+    weights = (field.lat > -60).astype(float)
+    model = pipeline.fit(field, n_components=3, solver=solver, weights=weights, missing=missing)
+    assert_matches(model, reference(flat(sea()), 3, weights=np.repeat(weights.values, 12)))
+    assert_transform_repeats_scores(model, field)
+
+
+@pytest.mark.filterwarnings("ignore:.*nearly all")
+@pytest.mark.parametrize("form", ["csr", "csc"])
+@pytest.mark.parametrize(("dtype", "mean"), [("f4", 1e6), ("f8", 1.7e9)])
+def test_a_sparse_column_with_a_large_mean(solver, form, dtype, mean, single_first):
+    from scipy.sparse import csr_array, random_array
+
+    x = random_array((120, 90), density=0.1, rng=0).toarray() * (1 + np.arange(90) % 7)
+    x[:, 5] = mean + 3 * np.random.default_rng(0).standard_normal(120)
+    x = x.astype(dtype)
+    model = pipeline.fit(csr_array(x).asformat(form), n_components=3, solver=solver)
+    assert_matches(model, reference(x, 3))
+    np.testing.assert_allclose(model.dataset.scores[:, 0], reference(x, 3).scores[:, 0], atol=1e-3)
+    assert_transform_repeats_scores(model, csr_array(x).asformat(form))

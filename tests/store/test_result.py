@@ -154,3 +154,10 @@ def test_a_removed_result_does_not_read_as_zeros(tmp_path):
 def test_something_else_in_place_of_a_path(call):
     with pytest.raises(pipeline.PipelineError, match="path"):
         call(None)
+
+
+def test_a_result_can_be_written_as_netcdf(tmp_path):
+    model = pipeline.fit(sea(), n_components=2, output=tmp_path / "r")
+    for dataset in (model.dataset, xr.open_zarr(tmp_path / "r"), pipeline.load(FIXTURES / "format-1.zarr").dataset):
+        dataset.to_netcdf(tmp_path / "r.nc")
+        xr.testing.assert_equal(xr.load_dataset(tmp_path / "r.nc").components, dataset.components)
