@@ -29,6 +29,7 @@ def test_red_noise_has_fewer_effective_samples():
 
 
 @pytest.mark.parametrize("samples", [0, 61, "many", np.nan])
+@pytest.mark.mostly_slow(quick=2)
 def test_bad_effective_samples(samples):
     with pytest.raises(pipeline.PipelineError, match="effective_samples"):
         pipeline.fit(sea(), n_components=2).north(samples)
@@ -63,6 +64,7 @@ def test_anomalies_of_noise_have_no_real_mode():
 
 
 @pytest.mark.parametrize("case", ["two variables", "uncentred", "drop"])
+@pytest.mark.mostly_slow(quick=1)
 def test_shuffling_keeps_the_total_variance(case):
     make, settings = CASES[case]
     data = make().isel(lat=[0, 2], lon=[0, 3])

@@ -34,6 +34,7 @@ def test_later_steps_get_their_own_dates(tmp_path):
         lambda field: field.values,
     ],
 )
+@pytest.mark.mostly_slow(quick=2)
 def test_the_same_data_stored_otherwise_gives_the_same_scores(model, changed, small_blocks):
     np.testing.assert_allclose(model.transform(changed(sea())), model.dataset.scores, atol=1e-9)
 

@@ -51,6 +51,7 @@ def test_bad_input_is_named(data, settings, message):
         (low_rank(9, 6) * 1e-150, {}, "Rescale"),
     ],
 )
+@pytest.mark.mostly_slow(quick=10)
 def test_data_without_modes(solver, data, settings, message):
     with pytest.raises(pipeline.PipelineError, match=message):
         pipeline.fit(data, solver=solver, **settings)
@@ -58,12 +59,14 @@ def test_data_without_modes(solver, data, settings, message):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("shape", [(2, 1), (2, 5), (9, 1), (9,)])
+@pytest.mark.mostly_slow(quick=6)
 def test_the_smallest_shapes(solver, shape):
     x = np.random.default_rng(0).random(shape)
     assert_matches(pipeline.fit(x, solver=solver), reference(x, 1))
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.int64, np.float16, ">f4"])
+@pytest.mark.mostly_slow(quick=2)
 def test_every_kind_of_real_number(dtype):
     x = np.clip(low_rank(40, 8, mean=1), 0, None).astype(dtype)
     for solver in ("covariance", "gram"):

@@ -18,6 +18,7 @@ def errors_of(model, x, **preparation):
 
 
 @every_solver
+@pytest.mark.mostly_slow(quick=2)
 def test_float32_under_a_large_mean(solver, single_first, small_blocks):
     x = (np.random.default_rng(0).standard_normal((600, 5)) * [50, 20, 10, 5, 1] + 101325).astype(np.float32)
     assert_matches(pipeline.fit(x, solver=solver), reference(x, 5))
@@ -109,6 +110,7 @@ def test_ratios_are_of_the_total_variance(solver):
 
 @every_solver
 @pytest.mark.parametrize("shape", [(40, 12), (12, 40)])
+@pytest.mark.mostly_slow(quick=3)
 def test_modes_beyond_the_rank(solver, shape):
     x = with_singular_values(shape[0], [3.0, 2.0], shape[1]) + 1000
     assert pipeline.fit(x, solver=solver).dataset.sizes["mode"] == 2
@@ -122,6 +124,7 @@ def test_modes_beyond_the_rank(solver, shape):
 
 
 @every_solver
+@pytest.mark.mostly_slow(quick=1)
 def test_tied_eigenvalues_span_the_right_space(solver):
     x = with_singular_values(300, [5, 5, 5, *np.linspace(2, 1, 200)], 250)
     found, expected = (
@@ -133,6 +136,7 @@ def test_tied_eigenvalues_span_the_right_space(solver):
 
 @every_solver
 @pytest.mark.parametrize("size", [1e-30, 1e25])
+@pytest.mark.mostly_slow(quick=3)
 def test_float32_whose_squares_leave_its_range(solver, size, single_first):
     x = (low_rank(100, 30, mean=0) * size).astype(np.float32)
     assert_matches(pipeline.fit(x, n_components=3, solver=solver), reference(x, 3))

@@ -67,6 +67,7 @@ def test_labels_are_drawn_as_written():
         (lambda plot: plot.reconstruction(levels(), {"time.month": 1}), "picks 3"),
     ],
 )
+@pytest.mark.mostly_slow(quick=5)
 def test_a_wrong_request_is_explained_and_leaves_no_figure(ask, message):
     before = plt.get_fignums()
     with pytest.raises(pipeline.PipelineError, match=message):

@@ -151,6 +151,7 @@ def test_anomalies_and_trend_are_one_regression(solver, anomalies, detrend, scal
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=2)
 def test_preparation_is_undone_by_reconstruct(solver):
     field = seasonal(sea(lats=5, lons=6, land=False))
     model = pipeline.fit(
@@ -179,6 +180,7 @@ def test_gaps_are_filled_before_the_regression(solver):
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=2)
 def test_a_constant_feature_has_loading_zero_and_comes_back(solver):
     x = low_rank(50, 8)
     x[:, 3] = 0.1
@@ -208,6 +210,7 @@ def test_missing_genotype_calls_are_gaps(solver):
         pipeline.fit(calls, solver=solver, scale="binomial", missing="mean")
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_poles_in_float32(solver):
     field = sea(land=False).assign_coords(lat=np.linspace(-90, 90, 7, dtype=np.float32))
     model = pipeline.fit(field, n_components=3, solver=solver, weights="coslat")

@@ -96,6 +96,7 @@ def test_a_label_from_a_table_is_matched_by_identifier(result, tmp_path):
         ("id,place\ns1,y\ns1,z\n", "more than one"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_a_table_that_does_not_fit_is_explained(result, tmp_path, text, message):
     (tmp_path / "labels.csv").write_text(text)
     done = pca_report(result, tmp_path / "r.html", "--labels", tmp_path / "labels.csv", "--color", "place")

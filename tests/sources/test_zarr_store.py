@@ -169,6 +169,7 @@ ENCODINGS = {
 
 @pytest.mark.parametrize("left", [0, 0.9])
 @pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.mostly_slow(quick=8)
 def test_a_truncated_chunk_is_named(tmp_path, encoding, left):
     options = ENCODINGS[encoding]
     path = store(low_rank(400, 20), tmp_path / "a.zarr", (100, 20), **options)
