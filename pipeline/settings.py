@@ -38,7 +38,8 @@ def _as_text(value: Any) -> Any:
 def _as_plain(value: Any) -> Any:
     """Labels as JSON holds them, so that a saved selection can be replayed."""
     if isinstance(value, slice):
-        return _as_plain({"start": value.start, "stop": value.stop})
+        step = {} if value.step is None else {"step": value.step}
+        return _as_plain({"start": value.start, "stop": value.stop, **step})
     if isinstance(value, Mapping):
         return {str(key): _as_plain(each) for key, each in value.items()}
     if isinstance(value, datetime.date) or hasattr(value, "calendar"):

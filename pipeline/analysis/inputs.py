@@ -49,7 +49,7 @@ def has_changed(result: Result, source: Source) -> bool | None:
     named = result.info("input")
     if is_updated(result) or not named or [str(each) for each in source.origin] != named:
         return None
-    return bool(source.fingerprint() != result.dataset.attrs["fingerprint"])
+    return not source.has_fingerprint(result.dataset.attrs["fingerprint"])
 
 
 def readable(source: Source, settings: Settings) -> Source:

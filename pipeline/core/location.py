@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, unquote
 
 import fsspec
 
-from pipeline.errors import PipelineError, StorageError
+from pipeline.errors import PipelineError, StorageError, require
 
 _EXTRAS = {
     "s3": "s3",
@@ -25,13 +25,15 @@ _EXTRAS = {
     "http": "http",
     "https": "http",
 }
+_WEB_ATTEMPTS, _FIRST_WAIT = 6, 0.25  # seconds; each wait is twice the last
 _STORE_LIBRARIES = {"adlfs", "aiobotocore", "aiohttp", "azure", "botocore", "gcsfs", "google", "s3fs"}
 
-# A password may hold a slash, unless what precedes it is a port. Azure's `container@account` is no login.
+# The `user:password@` of a URL. A password may hold a slash, but `host:8443/` is a port. Azure's
+# `container@account` is no login.
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:(?!\d+/)[^\s@]*@(?:[^/\s]*@)?|(?<!abfs://)(?<!abfss://)(?<!az://)[^/\s]*@)")
 _QUERY = re.compile(r"(/[^\s?/]*)\?([\w.%-]+=[^\s'\"]*)")
 _SECRET_OPTION = re.compile("key|secret|token|password|credential|connection_string|authorization", re.IGNORECASE)
-_secrets: set[str] = set()  # to strike from the messages of store libraries
+_secrets: set[str] = set()  # values of secret options, which are hidden if a library's message quotes them
 
 
 def redact(text: str) -> str:
@@ -40,7 +42,7 @@ def redact(text: str) -> str:
 
 
 def _without_credentials(url: str) -> tuple[str, dict[str, Any]]:
-    """The URL, and as options the credentials that it held, which then also apply to the paths below it."""
+    """Moves the credentials from the URL into options, so that they also apply to the paths below it."""
     protocol = url.partition("://")[0]
     options: dict[str, Any] = {}
     if protocol in ("http", "https") and (query := _QUERY.search(url)):
@@ -61,6 +63,19 @@ def _note_secrets(options: Mapping[str, Any]) -> None:
             _note_secrets(value)
         elif isinstance(value, str) and _SECRET_OPTION.search(str(name)):
             _secrets.update(word for word in value.split() if len(word) > 5)
+
+
+async def _retrying_client(**options: Any) -> Any:
+    """The libraries of the object stores ask a busy server again by themselves. That of plain HTTP does not."""
+    aiohttp, retry = require("aiohttp", "http"), require("aiohttp_retry", "http")
+    policy = retry.ExponentialRetry(
+        attempts=_WEB_ATTEMPTS,
+        start_timeout=_FIRST_WAIT / 2,
+        statuses={408, 429, 500, 502, 503, 504},
+        exceptions={aiohttp.ServerDisconnectedError},
+        retry_all_server_errors=False,
+    )
+    return retry.RetryClient(retry_options=policy, **options)
 
 
 @dataclass(frozen=True)
@@ -115,7 +130,8 @@ class Location:
     @property
     def _fs_options(self) -> dict[str, Any]:
         _note_secrets(self.options)
-        return {**self.options, "use_listings_cache": False}  # other processes write here too
+        retrying = {"get_client": _retrying_client} if self.is_web else {}
+        return {**retrying, **self.options, "use_listings_cache": False}  # other processes write here too
 
     def _resolve(self) -> tuple[Any, str]:
         if self.is_local:

@@ -19,6 +19,7 @@ from pipeline.fitting.decomposition import Outcome, decompose
 from pipeline.fitting.finishing import Modes, finish_tall, finish_wide, rule_signs, tall_components
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.layout import Data, arrange
+from pipeline.labels.weights import digest_of
 from pipeline.linalg import planner
 from pipeline.linalg.operator import Matrix, Recipe
 from pipeline.linalg.panels import restage
@@ -83,13 +84,7 @@ def fit(settings: Settings) -> Result:
 
 def _work(settings: Settings) -> str:
     """The mathematics, with the contents of whatever the settings only point to."""
-    weights = settings.weights
-    arrays = (
-        [weights.to_numpy(), *(str(each.values.tolist()) for each in getattr(weights, "coords", {}).values())]
-        if hasattr(weights, "dims")
-        else []
-    )
-    return records.digest(("fit", json.dumps(settings.saved()), str(getattr(weights, "dims", "")), *arrays))
+    return records.digest(("fit", json.dumps(settings.saved()), digest_of(settings.weights)))
 
 
 def update(parent: Result, given: Settings) -> Result:

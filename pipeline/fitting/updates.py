@@ -53,7 +53,10 @@ def seen_after(parent: Result | None, data: Data, session: Session) -> Seen:
     if source.kind == "table" and not any(file.fs.isdir(file.path) for file in files):
         return seen._replace(inputs=seen.inputs + [_new_file(file, seen) for file in files])
     if source.kind == "table" or not any(labels.values()):  # a converted table's rows count from the start again
-        mark = (0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} {source.selection}".encode()))
+        mark = (
+            0,
+            xxhash.xxh3_64_hexdigest(f"{str(session.fingerprint).partition('-')[0]} {source.selection}".encode()),
+        )
         if session.fingerprint and mark in map(tuple, seen.inputs):
             raise InputError(f"The model already holds the samples of {source.name}.")
         return seen._replace(inputs=[*seen.inputs, mark])

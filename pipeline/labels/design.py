@@ -1,21 +1,26 @@
 """What the samples' labels give the regression: each sample's group, its time, and whether it is in the base period."""
 
-from dataclasses import dataclass
+import re
+import warnings
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import cftime
 import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array, Box
-from pipeline.errors import InputError, SettingsError, listing, suggestion
+from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, spread
-from pipeline.labels.selection import extent, labels_for, positions_of
+from pipeline.labels.selection import dates_named, extent, labels_for, positions_of
+from pipeline.labels.times import day_of_year_in, sample_dates, years_since_1970
 from pipeline.settings import Mathematics
-from pipeline.sources.cf import are_dates
+from pipeline.sources import cf
+from pipeline.sources.dates import STANDS_FOR
 
 _DATE_PARTS = ("month", "dayofyear", "season", "hour", "dayofweek", "year")
-_YEAR_DAYS = {"360_day": 360, "noleap": 365, "all_leap": 366, "julian": 365.25}  # by cftime's own names
+_FAR_YEARS = 100  # from the middle of a fit whose result does not say how long its record was
+
+Dates = tuple[str, xr.Variable]  # with their name
 
 
 class Rows(NamedTuple):
@@ -38,6 +43,8 @@ class Design:
     time: xr.Variable | None = None  # in years, or in the coordinate's own units, from `time_origin`
     time_origin: float = 0
     in_base: xr.Variable | None = None
+    calendar: str | None = None  # of the samples' dates
+    restamped: bool = False  # the dates are not the time coordinate as it is written
 
     @property
     def groups(self) -> int:
@@ -58,78 +65,188 @@ def design_for(data: Data, settings: Mathematics, like: dict[str, Any] | None = 
     """`like` is a fitted design's `saved` form, whose groups and origin of time then apply."""
     if not (settings.anomalies or settings.detrend):
         return None
-    labels, group, time, origin, in_base = (None,), None, None, 0.0, None
-    if settings.anomalies:
-        group, labels = _groups(data, settings.anomalies, like["groups"] if like else None)
+    data = as_fitted(data, like)
+    key, own = settings.anomalies or "", data.labels(data.layout.sample_dims)
+    needs_dates = settings.detrend or settings.base_period or (key in _DATE_PARTS and key not in own)
+    dates = dates_of(data, like) if needs_dates else None
+    design = Design(data.layout.sample_dims)
+    if dates:
+        restamped = dates[0] != (sample_dates(own, as_stamped=True) or [None])[0]
+        design = replace(design, calendar=cf.calendar_of(dates[1]), restamped=restamped)
+    if key:
+        design = _with_groups(design, data, key, dates, like)
     if settings.base_period and like is None:
-        name, dates = _dates(data, "base_period")
-        inside = positions_of(name, dates, dict(zip(("start", "stop"), settings.base_period, strict=True)))
-        if not len(inside):
-            raise SettingsError(f"base_period holds no sample: {name!r} runs {extent(dates)}.")
-        in_base = xr.Variable(dates.dims, np.isin(np.arange(dates.size), inside))
+        design = replace(design, in_base=_in_base(data, _required(dates, data, "base_period"), settings.base_period))
     if settings.detrend:
-        time = _time(data)
+        time = years_since_1970(dates[1]) if dates else _numbered_time(data)
+        if not np.isfinite(time.values).all():
+            raise InputError("Some samples have no time, so detrend cannot place them.")
         origin = like["time_origin"] if like else float(time.mean())
-        time = time - origin
-    return Design(data.layout.sample_dims, labels, group, time, origin, in_base)
+        design = replace(design, time=time - origin, time_origin=origin)
+        if like:
+            _check_trend_applies(time.to_numpy() - origin, bool(dates), like)
+    return design
 
 
 def saved(design: Design | None) -> dict[str, Any] | None:
-    return {"groups": design.labels, "time_origin": design.time_origin} if design else None
+    if design is None:
+        return None
+    return {
+        "groups": design.labels,
+        "time_origin": design.time_origin,
+        "time_range": None if design.time is None else [float(design.time.min()), float(design.time.max())],
+        "calendar": design.calendar,
+        "restamped": design.restamped,
+    }
 
 
-def _dates(data: Data, setting: str) -> tuple[str, xr.Variable]:
-    dims = data.layout.sample_dims
-    found = {name: each for name, each in data.labels(dims).items() if each.ndim == 1 and are_dates(each)}
-    if not found:
-        raise SettingsError(f"{setting} needs dates, and the samples ({listing(dims)}) have none.")
-    name = min(found, key=lambda each: each not in dims)
-    return name, found[name].compute()
+def _took_stamps(like: dict[str, Any] | None) -> bool:
+    """A result that stores no calendar was fitted on the time coordinate as it is written."""
+    return like is not None and "calendar" not in like
 
 
-def _groups(data: Data, key: str, known: list[Any] | None) -> tuple[xr.Variable, tuple[Any, ...]]:
+def as_fitted(data: Data, like: dict[str, Any] | None) -> Data:
+    """The data with only those dates that this fit would have used."""
+    if not _took_stamps(like):
+        return data
+    coords = {name: each for name, each in data.source.coords.items() if STANDS_FOR not in each.attrs}
+    return replace(data, source=replace(data.source, coords=coords))
+
+
+def dates_of(data: Data, like: dict[str, Any] | None = None) -> Dates | None:
+    """The samples' dates, read as the fit read its own."""
     own = data.labels(data.layout.sample_dims)
+    dates = sample_dates(own, as_stamped=_took_stamps(like))
+    if dates is None or like is None:
+        return dates
+    if _took_stamps(like) and (valid := sample_dates(own)) and valid[1].ndim > 1:
+        _warn(
+            f"This result goes by the date on which a forecast starts ({dates[0]!r}). Fit again to use its valid time."
+        )
+    lost = [name for name in cf.named_by(dates[1], "bounds") if name not in data.source.coords]
+    if lost and like.get("restamped") and data.source.fields:
+        _warn(
+            f"The fit took its dates from the middle of each step, but the new data lacks its bounds ({lost[0]!r}). "
+            "If its dates mark the end of each step, give the whole Dataset."
+        )
+    return dates
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, PipelineWarning, stacklevel=3)
+
+
+def _required(dates: Dates | None, data: Data, setting: str) -> Dates:
+    if dates is None:
+        raise SettingsError(f"{setting} needs dates, and the samples ({listing(data.layout.sample_dims)}) have none.")
+    return dates
+
+
+def _in_base(data: Data, dates: Dates, period: tuple[str, str]) -> xr.Variable:
+    name, flat = dates[0], xr.Variable("sample", dates[1].to_numpy().ravel())
+    inside = positions_of(name, flat, dict(zip(("start", "stop"), period, strict=True)))
+    if not len(inside):
+        raise SettingsError(f"base_period holds no sample: {name!r} runs {extent(flat)}.")
+    if _falls_short(flat[inside], period, was_cut=bool(data.source.selection)):
+        _warn(
+            f"The samples cover only part of base_period ({period[0]} to {period[1]}), so the climatology is of "
+            f"{len(inside):,} dates {extent(flat[inside])}."
+            + " select applies first: widen it, or shorten base_period."
+            * bool(data.source.selection)
+        )
+    return xr.Variable(dates[1].dims, np.isin(np.arange(flat.size), inside).reshape(dates[1].shape))
+
+
+def _falls_short(dates: xr.Variable, period: tuple[str, str], was_cut: bool) -> bool:
+    """Whether years of the period are absent, or, after a selection, months at either end."""
+    parts = xr.DataArray(dates).dt
+    months = np.unique(12 * parts.year.values + parts.month.values - 1)
+    ends = [re.match(r"(\d+)(?:-(\d+))?", each) for each in period]  # an open end is no number
+    first, last = (
+        12 * int(end[1]) + int(end[2] or month) - 1 if end else found
+        for end, month, found in zip(ends, (1, 12), months[[0, -1]], strict=True)
+    )
+    first, last, years = min(first, last), max(first, last), months // 12
+    if not was_cut:
+        return bool(years[0] > first // 12 or years[-1] < last // 12)
+    # A selection of seasons leaves regular gaps, and gaps of that length at the ends are no loss.
+    usual = np.diff(months).max(initial=1)
+    return bool(usual > 12 or months[0] - first >= usual or last - months[-1] >= usual)
+
+
+def _with_groups(design: Design, data: Data, key: str, dates: Dates | None, like: dict[str, Any] | None) -> Design:
+    own, (name, _, part) = data.labels(data.layout.sample_dims), key.rpartition(".")
     if key not in own and key in _DATE_PARTS:
-        key = f"{_dates(data, f'anomalies: {key}')[0]}.{key}"
-    elif key not in own and key.rpartition(".")[0] not in own:
+        name, source = _required(dates, data, f"anomalies: {key}")
+        key, labels = f"{name}.{key}", getattr(xr.DataArray(source).dt, key).variable
+    elif key in own or name in (*own, *data.layout.sample_dims):
+        labels = labels_for(data.source, key, "anomalies")
+        named = None if key in own else dates_named(data.source, name)
+        source = labels if named is None else named
+        design = replace(design, restamped=design.restamped or STANDS_FOR in source.attrs)
+    else:
         hint = suggestion(key, [*_DATE_PARTS, *own])
         raise SettingsError(f"anomalies names {key!r}, which is no part of a date or label of the samples. {hint}")
-    labels = labels_for(data.source, key, "anomalies")
     values = labels.to_numpy()
     if (values != values).any():
         raise InputError(f"Some samples have no {key!r}, so they are in no group for anomalies.")
+    if part == "dayofyear" and (calendar := cf.calendar_of(source)):
+        design = replace(design, calendar=calendar)
+        values = _fitted_days(values, source, like) if like else values
     present, numbers = np.unique(
         values if values.dtype.kind in "biuf" else values.astype(object).astype(str), return_inverse=True
     )
-    if known is None:
-        return xr.Variable(labels.dims, numbers), tuple(present.tolist())
-    if new := [each for each in present.tolist() if each not in known]:
+    known = like["groups"] if like else present.tolist()
+    places = {label: number for number, label in enumerate(known)}
+    if new := [each for each in present.tolist() if each not in places]:
         raise InputError(
             f"The fit saw no sample with {key} = {listing(new)}, so it has no climatology for them. "
             "Give anomalies, to use the new data's own."
         )
-    return xr.Variable(labels.dims, np.array([known.index(each) for each in present.tolist()])[numbers]), tuple(known)
+    group = np.array([places[each] for each in present.tolist()])[numbers].reshape(values.shape)
+    return replace(design, labels=tuple(known), group=xr.Variable(labels.dims, group))
 
 
-def _time(data: Data) -> xr.Variable:
+def _fitted_days(days: Array, dates: xr.Variable, like: dict[str, Any]) -> Array:
+    """The days of the year, as the fit's calendar counts them."""
+    own, last = cf.calendar_of(dates), max(like["groups"])
+    fitted = like.get("calendar") or own
+    if _took_stamps(like) and last >= 360 and (own == "360_day") != (last == 360):
+        fitted = "360_day" if last == 360 else "standard"
+    if fitted == own:
+        return days
+    if "360_day" in (own, fitted):
+        _warn(
+            f"The fit has the {fitted} calendar and the new data the {own} one. Each day loses the climatology of the "
+            "fit's day that lies as far into the year."
+        )
+    return day_of_year_in(str(fitted), dates)
+
+
+def _numbered_time(data: Data) -> xr.Variable:
+    """For samples without dates: their numeric coordinate, or else their position."""
     dims = data.layout.sample_dims
     own = data.labels(dims)
-    if any(each.ndim == 1 and are_dates(each) for each in own.values()):
-        dates = _dates(data, "detrend")[1]
-        values = dates.to_numpy()
-        if values.dtype.kind == "M":
-            years = (values - np.datetime64("1970-01-01")) / np.timedelta64(1, "D") / 365.2425
-        else:
-            days = cftime.date2num(values, "days since 1970-01-01")
-            years = days / _YEAR_DAYS.get(values[0].calendar, 365.2425)
-        time = xr.Variable(dates.dims, years)
-    elif len(dims) > 1 and "time" not in dims:
+    dim = dims[0] if len(dims) == 1 else cf.time_dim(dims, own)
+    if dim is None:
         raise SettingsError(f"detrend needs dates or one sample dimension, not ({listing(dims)}).")
+    numeric = dim in own and own[dim].dtype.kind in "iuf"
+    size = data.layout.sample_shape[dims.index(dim)]
+    return xr.Variable(dim, own[dim].to_numpy().astype(float) if numeric else np.arange(float(size)))
+
+
+def _check_trend_applies(time: Array, in_years: bool, like: dict[str, Any]) -> None:
+    """`time` counts from the fit's origin. A fitted line says little far outside the record that it was fitted to."""
+    if not _took_stamps(like) and in_years != bool(like["calendar"]):
+        has, lacks = ("new data", "fit") if in_years else ("fit", "new data")
+        raise InputError(f"The {has} has dates and the {lacks} has none, so the fit's trend cannot be placed in time.")
+    if like.get("time_range"):
+        first, last = like["time_range"]
+        beyond, far = max(first - time.min(), time.max() - last), last - first
     else:
-        dim = dims[0] if len(dims) == 1 else "time"
-        numeric = dim in own and own[dim].dtype.kind in "iuf"
-        size = data.layout.sample_shape[dims.index(dim)]
-        time = xr.Variable(dim, own[dim].to_numpy().astype(float) if numeric else np.arange(float(size)))
-    if not np.isfinite(time.values).all():
-        raise InputError("Some samples have no time, so detrend cannot place them.")
-    return time
+        beyond, far = np.abs(time).max(), _FAR_YEARS if in_years else np.inf
+    if beyond > 1.5 * far:
+        _warn(
+            f"The fit's trend is extended {beyond:,.0f} {'years' if in_years else 'units of time'} beyond its record, "
+            "and may swamp the scores. Check the new data's dates, or fit without detrend."
+        )

@@ -14,12 +14,14 @@ import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Box, Grid
-from pipeline.errors import InputError, SettingsError, listing, suggestion
+from pipeline.errors import InputError
+from pipeline.labels.choosing import choose
 from pipeline.labels.selection import extent, label_text, select
 from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
-from pipeline.sources.cf import counts_from_a_date
 from pipeline.sources.source import Field, Source
+
+MOST_CHUNKS = 200_000_000  # of one variable: 200 TB in chunks of 1 MB
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,15 @@ class Layout:
 
     sample_dims: tuple[str, ...]
     fields: tuple[Field, ...]
+
+    def __post_init__(self) -> None:
+        for field in self.fields:
+            if field.reader.cost.in_chunks and field.chunks.count > MOST_CHUNKS:
+                raise InputError(
+                    f"{field.name!r} is stored in {field.chunks.count:,} chunks of "
+                    f"{' × '.join(map(str, field.chunks.steps))}, and the limit is {MOST_CHUNKS:,} chunks. "
+                    "Store it in larger chunks, or select a part."
+                )
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -157,62 +168,14 @@ class Data:
 
 
 def arrange(source: Source, settings: Mathematics) -> Data:
-    """Select, then choose the variables and the sample dimensions."""
+    """Select, then choose the variables and the sample dimensions. The source's notes say what was left out."""
     source = select(source, settings.select)
-    candidates = _candidates(source, settings)
-    sample_dims = settings.sample_dims or source.sample_dims or _default_sample_dims(source, candidates)
-    known = dict.fromkeys(dim for field in candidates for dim in field.dims)
-    for dim in sample_dims:
-        if dim not in known:
-            raise SettingsError(f"sample_dims names {dim!r}, which is no dimension. {suggestion(dim, known)}")
-    fields = [field for field in candidates if set(sample_dims) <= set(field.dims)]
-    if not fields or (settings.variables and len(fields) < len(candidates)):
-        lacking = next(field for field in candidates if not set(sample_dims) <= set(field.dims))
-        raise SettingsError(
-            f"The variable {lacking.name!r} has the dimensions ({listing(lacking.dims)}), not the sample "
-            f"dimensions ({listing(sample_dims)}). Change variables or sample_dims."
-        )
+    fields, sample_dims, notes = choose(source, settings)
     _check_sizes_agree(fields)
-    layout = Layout(tuple(sample_dims), tuple(sorted(fields, key=lambda field: field.name)))
+    layout = Layout(sample_dims, tuple(sorted(fields, key=lambda field: field.name)))
     if layout.n_samples == 0 or any(0 in field.shape for field in fields):
         raise InputError(f"There are no {'features' if layout.n_samples else 'samples'} in {source.name}.")
-    return Data(replace(source, sample_dims=layout.sample_dims), layout)
-
-
-def _candidates(source: Source, settings: Mathematics) -> list[Field]:
-    # A table's format has already made one variable of the named columns.
-    if settings.variables is None or source.kind == "table":
-        weights = settings.weights if isinstance(settings.weights, str) else None
-        real = [f for f in source.fields.values() if f.dtype.kind in "biufc" and f.dims and f.name != weights]
-        fields = [field for field in real if not _looks_like_bounds(field) and not counts_from_a_date(field)] or real
-        if not fields:
-            raise InputError(f"There is no numeric variable in {source.name}.")
-    else:
-        for name in settings.variables:
-            if name not in source.fields:
-                raise SettingsError(
-                    f"There is no variable {name!r} in {source.name}. {suggestion(name, source.fields)}"
-                )
-        fields = [source.fields[name] for name in settings.variables]
-    for field in fields:
-        if field.dtype.kind not in "biuf":
-            raise InputError(f"The variable {field.name!r} holds {field.dtype}, and PCA needs real numbers.")
-    return fields
-
-
-def _looks_like_bounds(field: Field) -> bool:
-    """For files whose `bounds` attribute was lost on the way."""
-    words = set(field.name.lower().split("_"))
-    return bool(words & {"bnds", "bounds"}) and field.shape[-1] in (2, 4)
-
-
-def _default_sample_dims(source: Source, fields: list[Field]) -> tuple[str, ...]:
-    if any("time" in field.dims for field in fields):
-        return ("time",)
-    largest = max(fields, key=lambda field: math.prod(field.shape))
-    if not largest.dims:
-        raise InputError(f"The variable {largest.name!r} of {source.name} is a single number.")
-    return largest.dims[:1]
+    return Data(replace(source, sample_dims=sample_dims, notes=(*source.notes, *notes)), layout)
 
 
 def _check_sizes_agree(fields: list[Field]) -> None:

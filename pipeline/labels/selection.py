@@ -4,6 +4,7 @@ import csv
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pipeline.core.boxes import Array, Positions, compact
+from pipeline.core.boxes import Array, Positions, compact, length
 from pipeline.errors import PipelineWarning, SettingsError, listing, suggestion
+from pipeline.sources import products
 from pipeline.sources.cf import are_dates as are_dates
+from pipeline.sources.cf import is_latitude, is_space, named_by
 from pipeline.sources.cf import is_longitude as is_longitude
+from pipeline.sources.dates import stand_in, with_dates
+from pipeline.sources.packing import LIMITS
 from pipeline.sources.source import Source, as_text
 
 _DATE_PARTS = {
@@ -34,35 +39,111 @@ _HEADINGS = {"id", "ids", "iid", "fid_iid", "snp", "rsid", "name", "sample", "sa
 
 
 def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
-    """Apply each rule in turn. A single label drops its dimension, as in xarray."""
+    """Apply each rule in turn. A single label drops its dimension, as in xarray.
+
+    Every input passes here, so this is also where its time labels get their dates and a product its true layout.
+    """
+    source = with_dates(products.with_fixed_grid(source))
     for key, rule in (rules or {}).items():
         if key in source.coords and not source.coords[key].ndim:  # the file holds one level, say
             if not len(positions_of(key, source.coords[key].set_dims([key]), rule)):
                 raise SettingsError(f"select leaves nothing of {key!r}, which is {label_text(source.coords[key])}.")
             continue
-        labels = labels_for(source, key, "select")
-        (dim,) = map(str, labels.dims)
-        positions = positions_of(key, labels, rule)
-        if not len(positions):
-            raise SettingsError(f"select leaves nothing of {key!r}, which runs {extent(labels)}.")
-        indexer: Positions | int = compact(positions)
+        dim, positions = _chosen(source, key, rule)
+        indexer: Positions | int = positions
         sparse = any(each.density is not None for each in source.fields.values())
-        if key == dim and len(positions) == 1 and not isinstance(rule, dict | list) and not sparse:
-            indexer = int(positions[0])
+        if key == dim and length(positions) == 1 and not isinstance(rule, dict | list) and not sparse:
+            indexer = int(np.r_[positions][0])
         source = source.isel({dim: indexer})
-    return source
+        if isinstance(rule, dict) and "file" not in rule and None not in (rule.get("start"), rule.get("stop")):
+            source = _with_rising_longitudes(source, key)
+    return products.with_one_experiment(source)
+
+
+def _chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:
+    """The dimension that a rule cuts, and the positions that it keeps."""
+    named = [] if isinstance(rule, dict) and "file" in rule else _labels_in(rule)
+    dates, own = stand_in(key, source.coords), source.coords.get(key)
+    if dates is not None and _means_dates(key, named, source, dates):
+        try:
+            return _kept(key, dates, rule)
+        except SettingsError:
+            if own is None or own.dtype.kind in "iuf" or (isinstance(rule, dict) and are_dates(own)):
+                raise  # otherwise, the rule may name steps by their own labels
+    if key in source.sizes and own is None and key not in source.fields:
+        _check_positions(source, key, named)
+    return _kept(key, labels_for(source, key, "select"), rule)
+
+
+def _kept(key: str, labels: xr.Variable, rule: Any) -> tuple[str, Positions]:
+    if not len(positions := positions_of(key, labels, rule)):
+        raise SettingsError(f"select leaves nothing of {key!r}, which runs {extent(labels)}.")
+    return str(labels.dims[0]), compact(positions)
+
+
+def _labels_in(rule: Any) -> list[Any]:
+    values = [rule.get("start"), rule.get("stop")] if isinstance(rule, dict) else rule
+    return [each for each in (values if isinstance(values, list) else [values]) if each is not None]
+
+
+def _means_dates(key: str, named: list[Any], source: Source, dates: xr.Variable) -> bool:
+    """Where time is a count, as of months since a date, a number is such a count unless it can only be a year."""
+    own = source.coords.get(key, xr.Variable(key, [dates.size]))
+    if own.dtype.kind not in "iuf" or any(isinstance(each, str) for each in named):
+        return True
+    if not named or not all(isinstance(each, int) and 1000 <= each <= 9999 for each in named):
+        return False
+    if min(named) > own.values.max():
+        return True
+    if np.isin(named, xr.DataArray(dates).dt.year).any():
+        message = f"select takes {listing(named)} as values of {key!r}, not as years. For years, use {key}.year."
+        warnings.warn(message, PipelineWarning, stacklevel=2)
+    return False
+
+
+def _check_positions(source: Source, dim: str, named: list[Any]) -> None:
+    """A dimension without labels counts from 0, which someone who gives degrees does not expect."""
+    along = {name: each for name, each in source.coords.items() if each.dims == (dim,)}
+    degrees = [name for name, each in along.items() if is_latitude(name, each) or is_longitude(name, each)]
+    message = f"{dim!r} has no labels, so select counts its positions, from 0 to {source.sizes[dim] - 1:,}."
+    message += f" For other values, select by {listing(degrees or along)}." if along else ""
+    if any(isinstance(each, int | float) and (each < 0 or each % 1 > 0) for each in named):
+        raise SettingsError(message)
+    as_numbers = xr.Variable((), 0.0)
+    if named and (is_latitude(dim, as_numbers) or is_longitude(dim, as_numbers) or (degrees and is_space(dim, {}))):
+        warnings.warn(message, PipelineWarning, stacklevel=2)
+
+
+def _with_rising_longitudes(source: Source, key: str) -> Source:
+    """A region across the seam of the grid gets labels without a jump, such as -30, 0, 30 for 330, 0, 30."""
+    labels = source.coords.get(key)
+    if (
+        labels is None
+        or not is_longitude(key, labels)
+        or not (np.diff(values := labels.values.astype(float)) < 0).any()
+    ):
+        return source
+    turns = 360 * np.cumsum(np.diff(values, prepend=values[0]) < 0)
+    turns -= 360 * (values[-1] + turns[-1] >= 360)
+    moved = {}
+    for name in {key, *named_by(labels, "bounds")} & source.coords.keys():
+        old = source.coords[name]
+        new = (old.compute() + xr.Variable(labels.dims, turns)).to_numpy()
+        attrs = {k: v for k, v in old.attrs.items() if k not in (*LIMITS, "actual_range")}
+        moved[name] = xr.Variable(old.dims, new.astype(old.dtype) if old.dtype.kind == "f" else new, attrs)
+    return replace(source, coords={**source.coords, **moved})
 
 
 def labels_for(source: Source, key: str, setting: str) -> xr.Variable:
     """A coordinate along one dimension, or a part of its dates such as `time.month`."""
     sizes, (name, _, part) = source.sizes, key.rpartition(".")
     if key in source.coords or (key in source.fields and len(source.fields[key].dims) == 1):
-        labels = source.variable(key)
+        labels = source.variable(key).compute() if key in source.fields else source.coords[key]
     elif key in sizes:
         labels = xr.Variable(key, np.arange(sizes[key]))
-    elif name in source.coords:
+    elif (dates := dates_named(source, name)) is not None:
         try:
-            labels = getattr(xr.DataArray(source.coords[name].compute()).dt, part).variable
+            labels = getattr(xr.DataArray(dates.compute()).dt, part).variable
         except (AttributeError, TypeError):
             raise SettingsError(
                 f"{setting} names {key!r}, but {name!r} has no {part!r}. Dates have year, month, day, "
@@ -74,6 +155,12 @@ def labels_for(source: Source, key: str, setting: str) -> xr.Variable:
     if labels.ndim != 1:
         raise SettingsError(f"{setting} needs a coordinate along one dimension, and {key!r} has {labels.ndim}.")
     return labels
+
+
+def dates_named(source: Source, name: str) -> xr.Variable | None:
+    """The dates that this label stands for, or else the label itself."""
+    dates = stand_in(name, source.coords)
+    return source.coords.get(name) if dates is None else dates
 
 
 def extent(labels: xr.Variable) -> str:
@@ -89,8 +176,11 @@ def positions_of(key: str, labels: xr.Variable, rule: Any) -> Array:
     try:
         if isinstance(rule, dict) and set(rule) == {"file"}:
             return _listed_in(key, labels, rule["file"])
-        if isinstance(rule, dict) and rule and set(rule) <= {"start", "stop"}:
-            return _between(key, labels, rule.get("start"), rule.get("stop"))
+        if isinstance(rule, dict) and rule and set(rule) <= {"start", "stop", "step"}:
+            step = 1 if rule.get("step") is None else rule["step"]
+            if not isinstance(step, int) or step < 1:
+                raise SettingsError(f"The step for {key!r} must be a count of 1 or more, not {step!r}.")
+            return _between(key, labels, rule.get("start"), rule.get("stop"))[::step]
         if isinstance(rule, dict):
             raise SettingsError(f"select takes start and stop, or file, for {key!r}; not {listing(rule)}.")
         return _among(key, labels, rule if isinstance(rule, list) else [rule])

@@ -1,12 +1,15 @@
 """The setting `weights`, as one variable for each field, over some of its feature dimensions."""
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pipeline.core.boxes import Array, Box
-from pipeline.errors import SettingsError, listing, suggestion
+from pipeline.core.records import digest
+from pipeline.errors import PipelineWarning, SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, Layout, spread
 from pipeline.labels.matching import match_labels
 from pipeline.sources import cf
@@ -41,12 +44,37 @@ class Weights:
         return values
 
 
+def digest_of(setting: Any) -> str:
+    """Of weights that were given as an array or a Dataset, with their labels. Empty for a name."""
+    if not hasattr(setting, "dims"):
+        return ""
+    dataset = setting if isinstance(setting, xr.Dataset) else xr.DataArray(setting).to_dataset(name="<weights>")
+    return digest(
+        [
+            (str(name), str(each.dims), each.values if each.dtype.kind in "biuf" else str(each.values.tolist()))
+            for name, each in dataset.variables.items()
+        ]
+    )
+
+
 def _source(data: Data, field: Field, setting: object) -> xr.Variable:
     if setting is None:
         return xr.Variable((), 1.0)
+    if isinstance(setting, xr.Dataset):
+        names = list(setting.data_vars)
+        if field.name not in names and (len(names) != 1 or len(data.layout.fields) > 1):
+            raise SettingsError(f"weights has no variable {field.name!r}. Give one for each variable, under its name.")
+        setting = setting[field.name if field.name in names else names[0]]
     if isinstance(setting, xr.DataArray | xr.Variable):
+        if setting.dtype.kind not in "biuf":
+            raise SettingsError(f"weights holds {setting.dtype}, not numbers.")
         _check_dims(data.layout, field, tuple(map(str, setting.dims)))
-        return _aligned(data, field, xr.DataArray(setting))
+        weights = _aligned(data, field, xr.DataArray(setting))
+        # xarray keeps the units through np.sqrt. No cell is 1,000 km wide, so the size tells an area from its root.
+        is_root = cf.units_of(weights).startswith("m") and float(weights.max()) < 1e6
+        if cf.is_area(name := str(getattr(setting, "name", None) or "the array"), weights) and not is_root:
+            _warn_of_area(name)
+        return weights
     if setting == "coslat":
         return _latitude(data, field)
     known = [*data.source.coords, *data.source.fields]
@@ -58,7 +86,17 @@ def _source(data: Data, field: Field, setting: object) -> xr.Variable:
     if source.dtype.kind not in "biuf":
         raise SettingsError(f"weights names {setting!r}, which holds no numbers.")
     _check_dims(data.layout, field, tuple(map(str, source.dims)))
+    if cf.is_area(str(setting), source) or setting in cf.named_by(field, "cell_measures"):
+        _warn_of_area(str(setting))
     return source
+
+
+def _warn_of_area(name: str) -> None:
+    message = (
+        f"weights ({name}) is marked as an area. Weights multiply the data, so each cell's variance counts by the "
+        "square of its weight. To weight by area, give the area's square root, without the area's attributes."
+    )
+    warnings.warn(message, PipelineWarning, stacklevel=2)
 
 
 def _check_dims(layout: Layout, field: Field, dims: tuple[str, ...]) -> None:
@@ -84,19 +122,40 @@ def _aligned(data: Data, field: Field, weights: xr.DataArray) -> xr.Variable:
 def _latitude(data: Data, field: Field) -> xr.Variable:
     features = set(data.layout.feature_dims(field))
     known = {name: data.source.variable(name) for name in (*data.source.coords, *data.source.fields)}
-    found = [
-        each
-        for name, each in known.items()
-        if set(each.dims) <= features
-        and (cf.is_latitude(name, each) or each.attrs.get("standard_name") == "grid_latitude")
-    ]
+    known = {name: each for name, each in known.items() if set(each.dims) <= features}
+    found = [name for name, each in known.items() if cf.is_latitude(name, each) or cf.is_rotated_latitude(each)]
     if not found:
         raise SettingsError(
             f"weights: coslat needs a latitude among the features of {field.name!r}. Name a coordinate lat or "
             "latitude, or give it the units degrees_north."
         )
     # On a rotated grid, cell area follows the grid's own latitude.
-    latitude = min(found, key=lambda each: (each.attrs.get("standard_name") != "grid_latitude", not each.dims))
-    if str(latitude.attrs.get("units")).lower().startswith("rad"):
+    name = min(
+        found, key=lambda n: (not cf.is_rotated_latitude(known[n]), not known[n].dims, not cf.units_of(known[n]))
+    )
+    if cf.units_of(known[name]).startswith("rad"):
         raise SettingsError("weights: coslat needs latitudes in degrees, not radians.")
-    return latitude
+    if doubt := _doubt(name, known):
+        warnings.warn(f"weights: coslat may be wrong here. {doubt}", PipelineWarning, stacklevel=2)
+    return known[name]
+
+
+def _doubt(name: str, known: dict[str, xr.Variable]) -> str | None:
+    """Why the cosine of this latitude may not be in proportion to the cells' areas."""
+    latitude = known[name]
+    remedy = "so the area of its cells does not follow cos(latitude). Give the square root of their area as weights."
+    if projected := [str(dim) for dim in latitude.dims if dim in known and cf.is_projected(known[str(dim)])]:
+        return f"The grid is projected ({listing(projected)}), {remedy}"
+    if latitude.ndim == 2 and latitude.size:
+        middle = [size // 2 for size in latitude.shape]
+        lines = (latitude[middle[0]].values, latitude[:, middle[1]].values, latitude[0].values, latitude[-1].values)
+        varies = [np.ptp(each) > 1e-3 for each in lines]
+        if varies[1] and any(varies[:1] + varies[2:]):
+            return f"The grid is curvilinear, {remedy}"
+    if latitude.ndim == 1 and latitude.size > 1 and not cf.units_of(latitude):
+        values = latitude.to_numpy()
+        if values[0] in (0, 1) and (np.diff(values) == 1).all():
+            return f"{name!r} has no units and looks like row numbers. If it is in degrees, say so in its units."
+        if np.abs(values).max() <= np.pi / 2 and np.ptp(values) > np.pi / 2:
+            return f"{name!r} has no units and looks like radians. If it is in degrees, say so in its units."
+    return None

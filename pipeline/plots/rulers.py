@@ -14,9 +14,7 @@ from pipeline.core.boxes import Array, Box, Grid
 from pipeline.errors import SettingsError, suggestion
 from pipeline.plots.cells import BLOCK_CELLS, Cells, is_quantity
 from pipeline.plots.style import literal, with_units
-from pipeline.sources.cf import are_dates, is_latitude, is_longitude
-
-_LONGITUDE_NAMES = {"lons", "nav_lon", "xlong"}  # beside those that `select` knows
+from pipeline.sources.cf import are_dates, is_latitude, is_longitude, is_time
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,11 @@ class Ruler:
 
     @property
     def is_time(self) -> bool:
-        return self.name.lower() in ("time", "date", "year") or (self.label is not None and are_dates(self.label))
+        return self.name.lower() == "year" or is_time(self.name, self.label)
 
     @property
     def is_longitude(self) -> bool:
-        return self.label is not None and (
-            is_longitude(self.name, self.label) or (self.name.lower() in _LONGITUDE_NAMES and is_quantity(self.label))
-        )
+        return self.label is not None and is_longitude(self.name, self.label)
 
     @property
     def is_latitude(self) -> bool:

@@ -147,4 +147,4 @@ def _input_is_at_hand(result: Result) -> bool:
             )
             for field in source.fields.values()
         )
-    return cells <= _CHEAP_CELLS and bool(source.fingerprint() == attrs["fingerprint"])
+    return cells <= _CHEAP_CELLS and source.has_fingerprint(attrs["fingerprint"])

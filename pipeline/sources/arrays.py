@@ -1,18 +1,22 @@
 """Objects that the caller already holds: xarray, Dask and NumPy."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, outer_index
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, even_slices, outer_index
 from pipeline.errors import InputError
-from pipeline.sources import cf
+from pipeline.sources import cf, decoding
+from pipeline.sources.packing import Packing
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 
 UNNAMED = "data"
 SHORTEST_RUN = 1024  # cells; a file without chunks is slow to read in shorter runs
+_DENSE_BYTES = 16_000_000  # of a part of a sparse chunk
 
 
 def bare_dims(ndim: int) -> tuple[str, ...]:
@@ -69,6 +73,15 @@ class VariableReader(Reader):
             raise InputError(f"Cannot read {name}: {error}. Restore the damaged file.") from None
 
 
+class _Unpacking(Reader):
+    def __init__(self, stored: Field, packing: Packing) -> None:
+        self.stored, self.packing = stored, packing
+        self.cost = replace(stored.reader.cost, block_copies=stored.reader.cost.block_copies + 1)
+
+    def read(self, index: Index, out: Array) -> Array:
+        return self.packing.unpack_into(self.stored.read(index), out)
+
+
 def field_of(name: str, variable: xr.Variable) -> Field:
     reader: Reader
     steps = [1] * variable.ndim
@@ -78,7 +91,9 @@ def field_of(name: str, variable: xr.Variable) -> Field:
         array = variable.data
         if isinstance(array._meta, np.ma.MaskedArray):
             array = array.map_blocks(_gaps_for_mask, meta=_gaps_for_mask(array._meta))
-        chunks = Grid(tuple(map(Axis.of_lengths, variable.chunks)))
+        elif hasattr(array._meta, "todense"):
+            array = _dense(array)
+        chunks = Grid(tuple(map(Axis.of_lengths, array.chunks)))
         return Field(name, tuple(map(str, variable.dims)), chunks, array.dtype, DaskReader(array), variable.attrs)
     if variable._in_memory:
         variable = variable.copy(deep=False, data=variable.to_numpy())  # a pandas array becomes a NumPy one
@@ -91,6 +106,16 @@ def field_of(name: str, variable: xr.Variable) -> Field:
         reader = VariableReader(variable, cost)
     chunks = Grid.regular(variable.shape, steps)
     return Field(name, tuple(map(str, variable.dims)), chunks, variable.dtype, reader, variable.attrs)
+
+
+def _dense(array: Any) -> Any:
+    """Of a Dask array of sparse chunks. They are cut into runs of rows first, since one may be huge when dense."""
+    rows = max(1, _DENSE_BYTES // (math.prod(array.chunksize[1:]) * array.dtype.itemsize or 1))
+    runs = tuple(run.stop - run.start for size in array.chunks[0] if size for run in even_slices(size, rows))
+    if hasattr(array._meta, "toarray"):  # SciPy's other formats cannot be sliced
+        array = array.map_blocks(lambda block: block.tocsr(), meta=array._meta.tocsr())
+    meta = np.empty((0,) * array.ndim, array.dtype)
+    return array.rechunk({0: runs}, method="tasks").map_blocks(lambda block: np.asarray(block.todense()), meta=meta)
 
 
 def _gaps_for_mask(block: Any) -> Array:
@@ -120,4 +145,24 @@ def from_object(data: Any) -> Source:
         data.name = None  # not the name of Dask's graph
     if isinstance(data, xr.DataArray):
         data = data.to_dataset(name=UNNAMED if data.name is None or data.name in data.coords else data.name)
-    return from_dataset(data, "the input")
+    source = from_dataset(data, "the input")
+    encodings = {str(name): each.encoding for name, each in data.variables.items()}
+    fields = {name: _unpacked(each, encodings[name]) for name, each in source.fields.items()}
+    return replace(source, fields=fields, coords={k: decoding.held_label(k, v) for k, v in source.coords.items()})
+
+
+def _unpacked(field: Field, encoding: Mapping[str, Any]) -> Field:
+    """With whatever marks gaps in the variable's attributes applied, as it is to a file's."""
+
+    def reader(packing: Packing) -> Reader:
+        if not packing:
+            return field.reader
+        if isinstance(field.reader, DaskReader):
+            meta = np.empty((0,) * len(field.dims), packing.dtype)
+            return DaskReader(field.reader.array.map_blocks(packing.unpack, meta=meta))
+        return _Unpacking(field, packing)
+
+    if field.dtype.kind not in "iuf":
+        return field
+    unpacked = decoding.unpacked(replace(field, attrs=decoding.left_to_apply(field, encoding)), reader, {})
+    return replace(unpacked, dtype=field.dtype) if unpacked.reader is field.reader else unpacked

@@ -1,20 +1,23 @@
-"""The variables of a NetCDF or Zarr group, as they are stored, become a source's fields and labels."""
+"""Variables as a NetCDF file, a Zarr store or an xarray object holds them become a source's fields and labels."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
-from pipeline.errors import InputError, listing
+from pipeline.core.boxes import Grid
+from pipeline.errors import InputError, PipelineWarning, listing
 from pipeline.sources import cf
-from pipeline.sources.packing import ATTRIBUTES, Packing
+from pipeline.sources.packing import ATTRIBUTES, FILLS, LIMITS, SCALING, Packing, unwritten
 from pipeline.sources.source import Field, Reader, Source
 
 # Only what was written as a time span is one. A count of frost days is a number.
 TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False, decode_via_dtype=True)
-UNDECODED_UNITS = "time_units"  # the attribute that holds the units of times that stay numbers
+_SAMPLE_CELLS, _FEW_MARKS = 100_000, 5
 
 
 def unpacked(stored: Field, reader: Callable[[Packing], Reader], defaults: Mapping[str, Any]) -> Field:
@@ -27,12 +30,7 @@ def unpacked(stored: Field, reader: Callable[[Packing], Reader], defaults: Mappi
 def source_of(name: str, fields: Mapping[str, Field], stored: Mapping[str, Field]) -> Source:
     """Whatever is stored and is not among the fields becomes a label, still unread."""
     coords = {key: _label(each, stored) for key, each in stored.items() if key not in fields}
-    notes = tuple(
-        f"{key!r} is in {each.attrs[UNDECODED_UNITS]!r}, which gives no dates, so it stays numbers."
-        for key, each in coords.items()
-        if UNDECODED_UNITS in each.attrs and each.ndim == 1
-    )
-    return Source(name, fields, coords, notes=notes)
+    return Source(name, fields, coords)
 
 
 def _label(field: Field, others: Mapping[str, Field]) -> xr.Variable:
@@ -50,8 +48,58 @@ def _label(field: Field, others: Mapping[str, Field]) -> xr.Variable:
                 field.name, variable, stack_char_dim=spelt, decode_timedelta=TIMEDELTAS
             )
         except (ValueError, OverflowError):  # such as months in a calendar whose months differ in length
-            variable.attrs[UNDECODED_UNITS] = variable.attrs.pop("units", "")
+            variable.attrs[cf.UNDECODED_UNITS] = variable.attrs.pop("units", "")
             return xr.conventions.decode_cf_variable(field.name, variable, decode_times=False, decode_timedelta=False)
+
+
+def held_label(name: str, labels: xr.Variable) -> xr.Variable:
+    """A label of an xarray object, with anything decoded that the caller left packed. Times stay as they are."""
+    if labels.dtype.kind not in "iuf":
+        return labels
+    if {*SCALING, *FILLS} & labels.attrs.keys():
+        labels = xr.conventions.decode_cf_variable(name, labels, decode_times=False, decode_timedelta=False)
+    if cf.counts_from_a_date(labels) and "units" in labels.attrs:  # a result with units of months would not open
+        labels = labels.copy(deep=False)
+        labels.attrs[cf.UNDECODED_UNITS] = labels.attrs.pop("units")
+    return labels
+
+
+def left_to_apply(field: Field, encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of an xarray object's variable, with the marks of gaps that xarray left, in its own values."""
+    attrs = {key: encoding[key] for key in cf.NAMING_OTHERS if key in encoding} | dict(field.attrs)
+    limits = {key: attrs.pop(key) for key in LIMITS if key in attrs}
+    if "dtype" not in encoding:  # it was made or computed in memory
+        return attrs | (limits if limits and _limits_hold(replace(field, attrs=attrs), limits) else {})
+    stored = np.dtype(encoding["dtype"])
+    scaling = {key: encoding[key] for key in (*SCALING, "_Unsigned") if key in encoding}
+    as_xarray_did = Packing(stored, scaling)
+    if "original_shape" in encoding and (fill := unwritten(stored, {**encoding, **attrs}).get("_FillValue")):  # NetCDF
+        attrs["_FillValue"] = as_xarray_did.unpack(np.full(1, fill, stored))[0]
+    if not scaling or not (ranges := Packing(stored, scaling | limits).ranges):
+        return attrs | limits
+    # Half a step of slack, so that rounding cannot push a value at the limit outside.
+    ends = np.array(ranges[-1]) + np.array([-0.5, 0.5]) * (stored.kind != "f")
+    ends = ends * as_xarray_did.scaling.get("scale_factor", 1) + as_xarray_did.scaling.get("add_offset", 0)
+    return attrs | {"valid_range": np.sort(ends)}
+
+
+def _limits_hold(field: Field, limits: Mapping[str, Any]) -> bool:
+    """xarray keeps attributes through arithmetic, so anomalies may still carry the limits of the temperatures.
+
+    Then many different values lie outside. Marks of gaps, such as -999, are few.
+    """
+    if not math.prod(field.shape):
+        return True
+    sample = field.read(Grid.of_cells(field.shape, _SAMPLE_CELLS).box(0))
+    outside = sample[np.isnan(Packing(sample.dtype, {**field.attrs, **limits}).unpack(sample)) & ~np.isnan(sample)]
+    if len(np.unique(outside)) <= max(_FEW_MARKS, len(np.unique(sample)) / 10):
+        return True
+    message = (
+        f"{outside.size / sample.size:.0%} of the first values of {field.name!r} lie outside its {listing(limits)}, "
+        "so that is taken to be left from before a calculation, and ignored. Delete or correct the attribute."
+    )
+    warnings.warn(message, PipelineWarning, stacklevel=2)
+    return False
 
 
 def only_groups(name: str, lacking: str, groups: Sequence[str]) -> InputError:

@@ -13,8 +13,9 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.errors import InputError, PipelineWarning, listing
-from pipeline.sources.cf import calendar_of
-from pipeline.sources.decoding import UNDECODED_UNITS
+from pipeline.sources import cf, products
+from pipeline.sources.cf import UNDECODED_UNITS, calendar_of
+from pipeline.sources.dates import spelt_dates
 from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
 
 _WORTH_OPENING = 2_000_000  # bytes; for a smaller read, opening the file takes most of the time
@@ -58,9 +59,51 @@ def join_samples(sources: Iterable[Source], request: Request) -> Source:
     leading = list(itertools.islice(rest, 2))
     if len(leading) == 1:
         return leading[0]
-    parts = list(_sharing_labels(itertools.chain(leading, rest)))
+    parts = list(_sharing_labels(map(products.with_fixed_grid, itertools.chain(leading, rest))))
+    if not all(map(products.has_experiments, parts)):  # only the file of the latest year has both
+        parts = list(map(products.with_one_experiment, parts))
     dim = _sample_dim(parts, request)
-    parts = [_with_dim(each, dim) for each in parts]
+    is_time = cf.is_time(dim, parts[0].coords.get(dim)) and dim in parts[0].sizes
+    return replace(
+        _nested(parts, [*_outer_dims(parts, dim, request), dim], request),
+        name=_name(parts),
+        files=tuple(file for each in parts for file in each.files),
+        sample_dims=parts[0].sample_dims or (None if is_time or dim == "time" else (dim,)),
+        notes=tuple(dict.fromkeys(note for each in parts for note in each.notes)),
+    )
+
+
+def _varies(sources: Sequence[Source], name: str) -> bool:
+    """Whether the files differ in this label. `_sharing_labels` has made equal ones the same object."""
+    return len({id(each.coords[name]) for each in sources if name in each.coords}) > 1
+
+
+def _outer_dims(sources: Sequence[Source], dim: str, request: Request) -> list[str]:
+    """Further dimensions that the files divide, as when there is a file for each member and year."""
+    single = (name for each in sources for name, size in each.sizes.items() if size == 1)
+    found = []
+    for name in dict.fromkeys([*(request.sample_dims or ()), *single]):
+        labels = [each.coords[name] for each in sources if name in each.coords]
+        divided = name in (request.sample_dims or ()) or all(each.shape == (1,) for each in labels)
+        if name != dim and divided and not all(_same(labels[0], each) for each in labels):
+            found.append(name)
+    return found
+
+
+def _nested(sources: Sequence[Source], dims: Sequence[str], request: Request) -> Source:
+    """Files with the same labels along the first dimension are joined along the others, and then along that."""
+    if len(dims) > 1:
+        groups: dict[tuple[Any, ...], list[Source]] = {}
+        for each in sources:
+            if dims[0] in each.coords:
+                groups.setdefault(tuple(each.coords[dims[0]].values.ravel().tolist()), []).append(each)
+        constants = [each for each in sources if dims[0] not in each.coords]
+        sources = [*(_nested(group, dims[1:], request) for group in groups.values()), *constants]
+    return _along(sources, dims[0], request)
+
+
+def _along(sources: Sequence[Source], dim: str, request: Request) -> Source:
+    parts = [_with_dim(each, dim) for each in sources]
     asked = {name for each in parts for name in each.fields} & set(request.variables or ())
     series: dict[frozenset[str], list[Source]] = {}
     for each in parts:
@@ -77,14 +120,7 @@ def join_samples(sources: Iterable[Source], request: Request) -> Source:
                 f"{files[0].name} holds {listing(sorted(names))}, but {others[0].name} holds "
                 f"{listing(sorted(other_names))}. Choose what they share with the setting variables."
             )
-    joined = _side_by_side([_in_order(each, dim) for each in series.values()], constants, dim)
-    return replace(
-        joined,
-        name=_name(parts),
-        files=tuple(file for each in parts for file in each.files),
-        sample_dims=joined.sample_dims or (None if dim == "time" else (dim,)),
-        notes=tuple(dict.fromkeys(note for each in parts for note in each.notes)),
-    )
+    return _side_by_side([_in_order(each, dim) for each in series.values()], constants, dim)
 
 
 def concatenate(sources: Sequence[Source], dim: str) -> Source:
@@ -112,12 +148,16 @@ def _name(sources: Sequence[Source]) -> str:
 
 def _sample_dim(sources: Sequence[Source], request: Request) -> str:
     """Of several sample dimensions, the one whose labels differ from file to file."""
-    known = {dim for each in sources for dim in each.sizes}
-    known |= {name for each in sources for name, labels in each.coords.items() if not labels.ndim}
+    coords = {name: labels for each in sources for name, labels in each.coords.items()}
+    sizes = {dim for each in sources for dim in each.sizes}
+    known = sizes | {name for each in sources for name, labels in each.coords.items() if not labels.ndim}
     for dims in (request.sample_dims, sources[0].sample_dims, ("time",)):
         if dims := tuple(dim for dim in dims or () if dim in known):
-            varying = [dim for dim in dims if len({id(s.coords[dim]) for s in sources if dim in s.coords}) > 1]
-            return "time" if "time" in (varying or dims) else (varying or dims)[0]
+            dims = tuple(dim for dim in dims if _varies(sources, dim)) or dims
+            return cf.time_dim(dims, coords) or dims[0]
+    varying = [dim for dim in sorted(known, key=lambda name: (name not in sizes, name)) if _varies(sources, dim)]
+    if time := cf.time_dim(varying, coords):
+        return time
     fields = [field for each in sources for field in each.fields.values() if field.dims]
     if not fields:
         raise InputError(f"There is no numeric variable in {_name(sources)}.")
@@ -134,7 +174,10 @@ def _with_dim(source: Source, dim: str) -> Source:
         for name, f in source.fields.items()
         if len(f.dims) == rank or len(f.dims) > 1
     }
-    coords = {**source.coords, dim: source.coords[dim].set_dims([dim])}
+    names = {dim, *cf.named_by(source.coords[dim], "bounds")}
+    if cf.are_dates(source.coords[dim]):  # a forecast's valid time goes with its start
+        names |= {name for name, each in source.coords.items() if not each.ndim and cf.are_dates(each)}
+    coords = {k: v.set_dims([dim, *v.dims]) if k in names else v for k, v in source.coords.items()}
     return replace(source, fields={**source.fields, **fields}, coords=coords)
 
 
@@ -242,16 +285,16 @@ def _labels(sources: Sequence[Source], name: str, dim: str) -> xr.Variable:
 def _in_order(sources: list[Source], dim: str) -> Source:
     labelled = [dim in each.coords for each in sources]
     _check_alike(sources, labelled, f"That {dim!r} has labels is", "Give all of the files a coordinate.")
-    if len(sources) == 1 or not labelled[0]:
+    key = _ordering_label(sources, dim) if len(sources) > 1 else None
+    if key is None:
         return concatenate(sources, dim)
-    key = _ordering_label(sources, dim)
     labels = _comparable(sources, key)
     _check_apart(sources, labels, key)
-    if labels[0].dtype.kind not in "iufM" and not calendar_of(sources[0].coords[key]):
+    if labels[0].dtype.kind not in "iufM" and not _sorts_by_date(key, sources[0].coords[key]):
         return concatenate(sources, dim)
-    order = sorted(range(len(sources)), key=lambda number: labels[number].min())
+    order = sorted(range(len(sources)), key=lambda number: np.sort(labels[number])[0])
     for earlier, later in itertools.pairwise(order):
-        if labels[earlier].max() > labels[later].min():
+        if np.sort(labels[earlier])[-1] > np.sort(labels[later])[0]:
             message = f"{sources[earlier].name} and {sources[later].name} cover the same stretch of {dim!r}."
             warnings.warn(f"{message} They share no label, so both are used.", PipelineWarning, stacklevel=2)
             break
@@ -260,13 +303,21 @@ def _in_order(sources: list[Source], dim: str) -> Source:
     return joined if isinstance(positions, slice) else joined.isel({dim: positions})
 
 
-def _ordering_label(sources: Sequence[Source], dim: str) -> str:
-    """Some models restart a counter in every file, and keep the dates beside it."""
+def _ordering_label(sources: Sequence[Source], dim: str) -> str | None:
+    """Some models restart a counter in every file, or have none, and keep the dates in another label."""
     first = sources[0].coords
-    if calendar_of(first[dim]) or not _same(first[dim], sources[1].coords[dim]):
+    own = dim if dim in first else None
+    if own and (calendar_of(first[dim]) or not _same(first[dim], sources[1].coords[dim])):
         return dim
-    dates = (name for name, each in first.items() if each.dims == (dim,) and calendar_of(each))
-    return next((name for name in dates if all(name in each.coords for each in sources)), dim)
+    if not own and not cf.is_time(dim, None):  # samples may share a date, so the files stay in their order
+        return None
+    dates = [name for name, each in first.items() if each.dims == (dim,) and _sorts_by_date(name, each)]
+    shared = (name for name in dates if all(name in each.coords for each in sources))
+    return next((name for name in shared if own or _varies(sources, name)), own)
+
+
+def _sorts_by_date(name: str, labels: xr.Variable) -> bool:
+    return cf.are_dates(labels) or spelt_dates(name, labels) is not None
 
 
 def _check_apart(sources: Sequence[Source], labels: Sequence[Array], dim: str) -> None:

@@ -26,7 +26,7 @@ from pipeline.errors import InputError
 from pipeline.sources import cf, decoding, finding, netcdf3
 from pipeline.sources.arrays import SHORTEST_RUN, NumpyReader
 from pipeline.sources.joining import join_samples
-from pipeline.sources.packing import Packing
+from pipeline.sources.packing import Packing, unwritten
 from pipeline.sources.source import Field, ReadCost, Reader, Request, Source, as_text
 
 _CALL_BYTES = 2_000_000  # asked of the library at once, unless a chunk is larger
@@ -79,6 +79,7 @@ class NetcdfReader(Reader):
             # and unshuffled.
             resident_bytes=_LIBRARY_BYTES + 4 * math.prod(steps) * size * self.is_chunked,
             seconds_per_byte=4e-9 if self.is_chunked else 1.5e-9,
+            in_chunks=self.is_chunked,
         )
 
     @property
@@ -134,8 +135,7 @@ def _describe(location: Location) -> Source:
         fields = {}
         for name, field in stored.items():
             if name not in labels:
-                # Cells that were never written hold the library's default, which no attribute announces.
-                default = {"_FillValue": netCDF4.default_fillvals["f8"]} if field.dtype.kind == "f" else {}
+                default = unwritten(field.dtype, field.attrs)
                 fields[name] = decoding.unpacked(field, partial(NetcdfReader, file, variables[name]), default)
             elif variables[name].size <= _HELD_CELLS and field.dtype.kind != "O":  # now, to open the file only once
                 stored[name] = replace(field, reader=NumpyReader(np.asarray(variables[name][...], field.dtype)))
@@ -149,11 +149,13 @@ def _stored(file: Location, variable: Any) -> Field:
 
 
 def _visible(group: Any) -> dict[str, Any]:
-    """A group's variables, and the coordinates that it inherits."""
+    """A group's variables, and the coordinates that it inherits, with their bounds."""
     variables, above = dict(group.variables), group.parent
     dims = {dim for each in variables.values() for dim in each.dimensions} - group.dimensions.keys()
     while above is not None:
-        variables = {dim: above.variables[dim] for dim in dims & above.variables.keys()} | variables
+        names = dims & above.variables.keys()
+        names |= {getattr(above.variables[dim], "bounds", dim) for dim in names} & above.variables.keys()
+        variables = {name: above.variables[name] for name in names} | variables
         dims, above = dims - above.dimensions.keys(), above.parent
     return variables
 

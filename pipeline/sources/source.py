@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +16,8 @@ from xarray.core import indexing
 from pipeline.core.boxes import Array, Grid, Index, Positions, compact, compose, shape_of, whole
 from pipeline.core.location import Location
 from pipeline.core.records import digest
+
+_ZARR_METADATA = {"zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ReadCost:
     seconds_per_byte: float = 1.2e-9  # the time that one core takes for each byte of the block
     remote: bool = False  # if so, the next block is fetched while this one is used, so two are held
     edge_bytes: int = 0  # the part of `work_bytes` that only a partly read chunk needs, such as the array's last
+    in_chunks: bool = False  # the field's chunks are stored apart, so each takes time however small it is
 
 
 class Reader(ABC):
@@ -169,7 +173,7 @@ class Source:
     sample_dims: tuple[str, ...] | None = None  # the format's own, if it has any
     multi_indexes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # dimension -> its levels
     selection: str = ""  # a digest of the positions that were selected
-    notes: tuple[str, ...] = ()  # choices made while opening, which the user should hear of
+    notes: tuple[str, ...] = ()  # what was left out or assumed, as short sentences for the user
     # For a format without random access: copies the data into a scratch folder and opens the copy.
     # Until then the number of samples is an estimate, and nothing can be read.
     stage: Callable[[Location], "Source"] | None = None
@@ -195,16 +199,26 @@ class Source:
         )
 
     def fingerprint(self) -> str | None:
-        """A digest of the name, size and time or ETag of every file, so that any rewrite changes it."""
+        """Names this input in this state. None if that cannot be told, as for data in memory.
+
+        It has two parts. The first is of the name, size and time or ETag of every file. The second is of where the
+        input is, with any group inside a file, and of what Zarr's metadata says.
+        """
         if not self.files or any(each.is_web for each in self.files):  # a web server lists nothing
             return None
+        stamps, identity = 0, _hash(repr([str(each) for each in (*self.origin, *self.files)]))
         # A sum is the same in any order, so millions of file names need not be held and sorted.
-        digests = (
-            xxhash.xxh3_128_intdigest(f"{number} {stamp}".encode(errors="surrogateescape"))
-            for number, location in enumerate(self.files)
-            for stamp in (_local_stamps(location.path, "") if location.is_local else _remote_stamps(location))
-        )
-        return f"{sum(digests) % 2**128:032x}"
+        for number, location in enumerate(self.files):
+            metadata: list[str] = []
+            found = _local_stamps(location.path, "", metadata) if location.is_local else _remote_stamps(location)
+            stamps += sum(_hash(f"{number} {stamp}") for stamp in found)
+            identity += sum(_hash(f"{path} {xxhash.xxh3_128_hexdigest(Path(path).read_bytes())}") for path in metadata)
+        return f"{stamps % 2**128:032x}-{identity % 2**64:016x}"
+
+    def has_fingerprint(self, stored: str) -> bool:
+        """Whether a result that stored this fingerprint read this input. Older results hold only the first part."""
+        now = self.fingerprint()
+        return now is not None and stored in (now, now.partition("-")[0])
 
 
 def as_text(labels: Array) -> Array:
@@ -212,12 +226,19 @@ def as_text(labels: Array) -> Array:
     return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
 
 
-def _local_stamps(path: str, name: str) -> Iterator[str]:
+def _hash(text: str) -> int:
+    return xxhash.xxh3_128_intdigest(text.encode(errors="surrogateescape"))
+
+
+def _local_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
+    """Adds to `metadata` the paths of Zarr's metadata, which is in hidden files in format 2."""
     if os.path.isdir(path):  # noqa: PTH112 - pathlib triples the time for a store of many chunks
         with os.scandir(path) as entries:
             for entry in entries:
+                if entry.name in _ZARR_METADATA:
+                    metadata.append(entry.path)
                 if not entry.name.startswith("."):
-                    yield from _local_stamps(entry.path, f"{name}/{entry.name}")
+                    yield from _local_stamps(entry.path, f"{name}/{entry.name}", metadata)
     else:
         status = os.stat(path)  # noqa: PTH116
         yield f"{name} {status.st_size} {status.st_mtime_ns}"

@@ -30,6 +30,8 @@ from pipeline.sources.source import ReadCost, Reader
 
 _FETCH_BYTES = 32_000_000  # of chunks requested at once from an object store
 _MOST_REQUESTS = 32
+# Of the Python objects that plan a read: ours for each chunk along one dimension, and zarr-python's for each chunk.
+_PIECE_BYTES, _ZARR_PLAN_BYTES = 400, 3000
 _DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, lzma.LZMAError, BadGzipFile)
 _DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
 
@@ -65,16 +67,17 @@ class ZarrReader(Reader):
         remote = isinstance(array.store, FsspecStore)
         resident = 70_000_000 * remote
         if self.encoding is None:
-            self.cost = ReadCost(4 * self.chunk_bytes, 3 + bool(packing), resident, 2.5e-9, remote)
+            copies = 3 + bool(packing) + _ZARR_PLAN_BYTES / max(self.chunk_bytes, 1)
+            self.cost = ReadCost(4 * self.chunk_bytes, copies, resident, 2.5e-9, remote, in_chunks=True)
         else:
             fetched = 2 * max(self.chunk_bytes, _FETCH_BYTES) if remote else self.chunk_bytes
             # Other codecs cannot decode into our buffer, and make two copies on the way.
             streamed = self.encoding.codec is not None and self.encoding.codec.codec_id not in ("zstd", "blosc")
             in_place = self._decodes_as_stored and array.chunks[1:] == array.shape[1:]
             work = fetched + self.chunk_bytes * (1 + 2 * streamed) + unpacking
-            self.cost = ReadCost(
-                work, 0, resident, 1.2e-9 + 1e-4 / self.chunk_bytes, remote, self.chunk_bytes * in_place
-            )
+            copies = _PIECE_BYTES * max(self.chunks.counts) / max(self.chunks.count * self.chunk_bytes, 1)
+            seconds = 1.2e-9 + 1e-4 / self.chunk_bytes
+            self.cost = ReadCost(work, copies, resident, seconds, remote, self.chunk_bytes * in_place, in_chunks=True)
 
     @property
     def _decodes_as_stored(self) -> bool:
@@ -84,9 +87,10 @@ class ZarrReader(Reader):
     def read(self, index: Index, out: Array) -> Array:
         if self.encoding is None:
             return self._read_through_zarr(index)
-        parts = list(self.chunks.split(index))
-        keys = [self.array.metadata.encode_chunk_key(place) for place, _, _ in parts]
-        for key, stored, (_, within, target) in zip(keys, self._fetch(keys), parts, strict=True):
+        # Never a list, since a block may have millions of tiny chunks. Only the fetching runs a little ahead.
+        key_of = self.array.metadata.encode_chunk_key
+        parts, ahead = itertools.tee((key_of(place), inner, outer) for place, inner, outer in self.chunks.split(index))
+        for (key, within, target), stored in zip(parts, self._fetch(key for key, _, _ in ahead), strict=True):
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
             elif (place := self._place_in(out, within, target)) is not None:
@@ -103,7 +107,7 @@ class ZarrReader(Reader):
         is_whole = all(isinstance(each, slice) for each in (*within, *target)) and shape_of(within) == self.array.chunks
         return out[target] if is_whole and self._decodes_as_stored and out[target].flags.c_contiguous else None
 
-    def _fetch(self, keys: list[str]) -> Iterator[Any]:
+    def _fetch(self, keys: Iterator[str]) -> Iterator[Any]:
         store, folder = self.array.store, self.array.store_path
         if isinstance(store, LocalStore):
             root = store.root / folder.path
@@ -113,9 +117,8 @@ class ZarrReader(Reader):
         async def together(batch: tuple[str, ...]) -> list[Any]:
             return await asyncio.gather(*((folder / key).get(default_buffer_prototype()) for key in batch))
 
-        waiting = iter(keys)
         at_once = min(_MOST_REQUESTS, max(1, _FETCH_BYTES // self.chunk_bytes))
-        while batch := tuple(itertools.islice(waiting, at_once)):
+        while batch := tuple(itertools.islice(keys, at_once)):
             yield from (None if each is None else each.as_numpy_array() for each in sync(together(batch)))
 
     def _decode(self, key: str, stored: Array, out: Array, encoding: _Encoding) -> None:

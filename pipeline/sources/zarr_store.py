@@ -5,7 +5,7 @@ import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -19,11 +19,11 @@ from zarr.storage import LocalStore, ZipStore
 
 from pipeline.core.boxes import compact
 from pipeline.core.location import Location
-from pipeline.errors import InputError, SettingsError, suggestion
+from pipeline.errors import InputError, SettingsError, StorageError, suggestion
 from pipeline.sources import cf, decoding, finding, genotypes, vcf_zarr
 from pipeline.sources.arrays import UNNAMED, bare_dims
 from pipeline.sources.joining import join_samples
-from pipeline.sources.packing import Packing
+from pipeline.sources.packing import FILLS, LIMITS, Packing
 from pipeline.sources.source import Field, Request, Source
 from pipeline.sources.zarr_chunks import ZarrReader
 
@@ -100,7 +100,7 @@ def _from_nodes(nodes: Sequence[tuple[Node, str, tuple[Location, ...]]], request
         if request.variables == (vcf_zarr.CALLS,):
             return replace(source, fields={vcf_zarr.CALLS: replace(source.fields[genotypes.NAME], name=vcf_zarr.CALLS)})
         return source
-    sources = (replace(_as_input(node, name, request), files=files) for node, name, files in nodes)
+    sources = (_as_input(node, name, files, request) for node, name, files in nodes)
     if len(nodes) > 1 and all(_holds_counts(node) for node, _, _ in nodes):
         return genotypes.join_variants(list(sources), request)
     return join_samples(sources, request)
@@ -110,13 +110,14 @@ def _holds_counts(node: Node) -> bool:
     return isinstance(node, zarr.Group) and node.attrs.get("kind") == "genotypes" and genotypes.NAME in node
 
 
-def _as_input(node: Node, name: str, request: Request) -> Source:
+def _as_input(node: Node, name: str, files: tuple[Location, ...], request: Request) -> Source:
     try:
-        source = from_node(node, name)
+        source = from_node(node, name, _parents(node, files))
     except InputError:
         raise
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise InputError(f"Cannot open {name} as a labelled Zarr store: {error}") from None
+    source = replace(source, files=(*files, *source.files))
     if isinstance(node, zarr.Array):
         return source
     lacking = [each for each in request.variables or () if each not in source.fields]
@@ -134,7 +135,7 @@ def _fill_notes(arrays: Iterable[zarr.Array[Any]], name: str) -> tuple[str, ...]
         if each.metadata.zarr_format == 3
         and each.dtype.kind in "iuf"
         and np.nan_to_num(each.fill_value) != 0
-        and not {"_FillValue", "missing_value"} & set(each.attrs)
+        and not {*FILLS, *LIMITS} & set(each.attrs)
     )
 
 
@@ -153,12 +154,16 @@ def _as_converted(source: Source, attrs: Mapping[str, Any], request: Request) ->
     return source.isel({"feature": compact(positions)})
 
 
-def from_node(node: Node, name: str) -> Source:
+def from_node(node: Node, name: str, parents: Iterable[zarr.Group] = ()) -> Source:
+    """`parents` are the groups above, nearest first. They are opened only if a dimension lacks its coordinate."""
     arrays = {UNNAMED: node} if isinstance(node, zarr.Array) else dict(node.arrays())
+    inherited = _inherited(arrays, parents) if isinstance(node, zarr.Group) else {}
+    arrays |= inherited
+    ours = node.attrs.get("written_by") == "pca-pipeline"
     places = {key: name if array is node else f"{name}/{key}" for key, array in arrays.items()}
-    stored = {key: _stored(key, array, places[key]) for key, array in arrays.items()}
+    stored = {key: _stored(key, array, places[key], ours) for key, array in arrays.items()}
     labels = cf.label_names({key: stored[key] for key in arrays if _has_names(arrays[key])}, node.attrs)
-    if node.attrs.get("written_by") == "pca-pipeline":  # CF cannot list a label whose name holds a space
+    if ours:  # CF cannot list a label whose name holds a space
         labels.update(json.loads(str(node.attrs.get("labels", "[]"))))
     fields = {
         key: decoding.unpacked(each, partial(ZarrReader, arrays[key], name=places[key]), {})
@@ -168,17 +173,52 @@ def from_node(node: Node, name: str) -> Source:
     source = decoding.source_of(name, fields, stored)
     for key, each in source.coords.items():
         each.encoding["preferred_chunks"] = dict(zip(stored[key].dims, arrays[key].chunks, strict=True))
-    return replace(source, notes=(*source.notes, *_fill_notes((arrays[key] for key in fields), name)))
+    local = [each for each in inherited.values() if isinstance(each.store, LocalStore)]
+    files = tuple(Location.of(cast(LocalStore, each.store).root / each.path) for each in local)
+    return replace(source, files=files, notes=_fill_notes((arrays[key] for key in fields), name))
 
 
-def _stored(key: str, array: zarr.Array[Any], place: str) -> Field:
+def _inherited(arrays: Mapping[str, zarr.Array[Any]], parents: Iterable[zarr.Group]) -> dict[str, zarr.Array[Any]]:
+    """The coordinates, with their bounds, that groups above hold for dimensions that have none here."""
+    sizes = {d: n for each in arrays.values() for d, n in zip(_dimension_names(each) or (), each.shape, strict=False)}
+    found: dict[str, zarr.Array[Any]] = {}
+    for parent in parents if sizes.keys() - arrays.keys() else ():
+        for dim in sorted(sizes.keys() - arrays.keys() - found.keys()):
+            array = parent.get(dim)
+            if isinstance(array, zarr.Array) and _dimension_names(array) == (dim,) and array.shape == (sizes[dim],):
+                found[dim] = array
+                key = array.attrs.get("bounds")
+                if isinstance(key, str) and key not in arrays and isinstance(bounds := parent.get(key), zarr.Array):
+                    found[key] = bounds
+    return found
+
+
+def _parents(node: Node, files: Sequence[Location]) -> Iterator[zarr.Group]:
+    """Up to the root of the store, or to the first group that cannot be opened."""
+    with suppress(InputError, StorageError, FileNotFoundError):
+        path = node.path
+        while path:  # in an archive, or in a store that the caller opened
+            path = path.rpartition("/")[0]
+            yield zarr.open_group(node.store, path=path, mode="r")
+        place = files[0] if files and not node.path else None
+        while (
+            place and place.suffix not in (".zarr", ".zip") and place != place.parent and finding.is_zarr(place.parent)
+        ):
+            place = place.parent
+            yield zarr.open_group(place.zarr_store(), mode="r")
+
+
+def _stored(key: str, array: zarr.Array[Any], place: str, ours: bool) -> Field:
     attrs: dict[str, Any] = {k: v for k, v in array.attrs.items() if not k.lower().startswith(_STORAGE_DETAILS)}
-    if array.metadata.zarr_format == 2:
-        # A fill value of 0 is what writers set by default, so it marks no gaps.
-        if array.fill_value is not None and array.fill_value != 0:
-            attrs["_FillValue"] = array.fill_value
-    elif isinstance(attrs.get("_FillValue"), str):  # xarray writes it in base 64
-        attrs["_FillValue"] = xr.backends.zarr.FillValueCoder.decode(attrs["_FillValue"], array.dtype)
+    if isinstance(fill := attrs.get("_FillValue"), str) and fill.endswith("="):  # xarray writes it in base 64
+        attrs["_FillValue"] = xr.backends.zarr.FillValueCoder.decode(fill, array.dtype)
+    # In format 2 the array's own fill value marks gaps too, unless it is 0, which writers set by default.
+    if array.metadata.zarr_format == 2 and array.fill_value is not None and array.fill_value != 0:
+        stated = attrs.get("_FillValue")
+        is_other = isinstance(stated, int | float) and stated == stated and stated != array.fill_value
+        attrs["_FillValue"] = [stated, np.asarray(array.fill_value).item()] if is_other else array.fill_value
+    if ours:  # its values are unpacked, but it may have kept the limits of the packed ones
+        attrs = {k: v for k, v in attrs.items() if k not in LIMITS}
     reader = ZarrReader(array, Packing(array.dtype, {}), place)
     return Field(key, _dimension_names(array) or bare_dims(array.ndim), reader.chunks, reader.dtype, reader, attrs)
 
