@@ -21,7 +21,8 @@ from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.source import Field, Source
 
-MOST_CHUNKS = 200_000_000  # of one variable: 200 TB in chunks of 1 MB
+# Of one variable. Each chunk takes time however small it is, so tiny ones have a lower limit.
+MOST_CHUNKS, MOST_TINY_CHUNKS, TINY_BYTES = 5_000_000_000, 100_000_000, 4000
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,13 @@ class Layout:
 
     def __post_init__(self) -> None:
         for field in self.fields:
-            if field.reader.cost.in_chunks and field.chunks.count > MOST_CHUNKS:
+            is_tiny = field.chunks.cells * field.cell_bytes < TINY_BYTES
+            limit = MOST_TINY_CHUNKS if is_tiny else MOST_CHUNKS
+            if field.reader.cost.in_chunks and field.chunks.count > limit:
                 raise InputError(
                     f"{field.name!r} is stored in {field.chunks.count:,} chunks of "
-                    f"{' × '.join(map(str, field.chunks.steps))}, and the limit is {MOST_CHUNKS:,} chunks. "
-                    "Store it in larger chunks, or select a part."
+                    f"{' × '.join(map(str, field.chunks.steps))}, and the limit is {limit:,} chunks"
+                    f"{' of under 4 kB' * is_tiny}. Store it in larger chunks, or select a part."
                 )
 
     @property

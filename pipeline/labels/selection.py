@@ -72,6 +72,14 @@ def _chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:
                 raise  # otherwise, the rule may name steps by their own labels
     if key in source.sizes and own is None and key not in source.fields:
         _check_positions(source, key, named)
+        if (
+            isinstance(rule, dict)
+            and set(rule) == {"start", "stop"}
+            and all(type(each) is int for each in rule.values())
+        ):
+            first, last = sorted(rule.values())  # without a list of all positions, of which there may be billions
+            if first < source.sizes[key]:
+                return key, slice(first, min(last + 1, source.sizes[key]))
     return _kept(key, labels_for(source, key, "select"), rule)
 
 

@@ -11,6 +11,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -30,6 +31,7 @@ from pipeline.sources.source import ReadCost, Reader
 
 _FETCH_BYTES = 32_000_000  # of chunks requested at once from an object store
 _MOST_REQUESTS = 32
+_TEXT_CHUNKS = 5  # looked at to see how long labels are
 # Of the Python objects that plan a read: ours for each chunk along one dimension, and zarr-python's for each chunk.
 _PIECE_BYTES, _ZARR_PLAN_BYTES = 400, 3000
 _DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, lzma.LZMAError, BadGzipFile)
@@ -101,6 +103,26 @@ class ZarrReader(Reader):
                 self._decode(key, stored, chunk, self.encoding)
                 out[outer_index(target)] = self.packing.unpack((chunk.T if order else chunk)[outer_index(within)])
         return out
+
+    def text_bytes(self) -> int:
+        """For an array of text: the mean size of one entry, in the fullest of a few chunks."""
+        if self.dtype.kind in "SU" or not self.chunks.count:
+            return int(self.dtype.itemsize)
+        numbers = np.unique(np.linspace(0, self.chunks.count - 1, _TEXT_CHUNKS).astype(int)).tolist()
+        return max(self._decoded_bytes(each) // math.prod(shape_of(self.chunks.box(each))) for each in numbers)
+
+    def _decoded_bytes(self, number: int) -> int:
+        """From the chunk's header if that tells, since decoding it might already pass the memory limit."""
+        metadata: Any = self.array.metadata
+        if not self.array.shards:
+            codecs = [c.codec_id if metadata.zarr_format == 2 else c.to_dict()["name"] for c in self.array.compressors]
+            stored = next(self._fetch(iter([metadata.encode_chunk_key(self.chunks.place(number))])))
+            if stored is None or not codecs:
+                return 0 if stored is None else int(stored.size)
+            with suppress(ValueError):  # reading it will name the damage
+                if size := _decoded_size(codecs[-1], stored):
+                    return size
+        return sum(map(len, self._read_through_zarr(self.chunks.box(number)).flat))
 
     def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
         """The part of the block that is laid out exactly like the stored chunk, if there is one."""

@@ -173,6 +173,8 @@ def from_node(node: Node, name: str, parents: Iterable[zarr.Group] = ()) -> Sour
     source = decoding.source_of(name, fields, stored)
     for key, each in source.coords.items():
         each.encoding["preferred_chunks"] = dict(zip(stored[key].dims, arrays[key].chunks, strict=True))
+        if stored[key].dtype.kind in "OSTU" and each.ndim:  # for the planner
+            each.encoding["text_bytes"] = cast(ZarrReader, stored[key].reader).text_bytes()
     local = [each for each in inherited.values() if isinstance(each.store, LocalStore)]
     files = tuple(Location.of(cast(LocalStore, each.store).root / each.path) for each in local)
     return replace(source, files=files, notes=_fill_notes((arrays[key] for key in fields), name))

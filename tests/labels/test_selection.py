@@ -101,6 +101,7 @@ def test_a_region_across_the_meridian_is_the_same_on_either_grid(start, signed):
     given = data.assign_coords(lon=(data.lon + 180) % 360 - 180).sortby("lon") if signed else data
     model = pipeline.fit(given, select={"lon": {"start": start, "stop": 40}}, n_components=3)
     assert_matches(model, reference(data.sel(lon=[270, 300, 330, 0, 30]), 3))
+    assert model.dataset.lon.values.tolist() == [-90, -60, -30, 0, 30]
     np.testing.assert_allclose(model.transform(data), model.dataset.scores, atol=1e-8)
 
 
@@ -209,3 +210,18 @@ def test_text_labels_match_whatever_their_type(kind):
 def test_a_mask_is_not_taken_for_the_labels_0_and_1():
     with pytest.raises(SettingsError, match="not a mask"):
         picked([0, 1, 2, 3], [False, False, True, True])
+
+
+def test_the_step_of_a_slice():
+    model = pipeline.fit(sea(), select={"time": slice("2001", None, 3), "lon": slice(None, None, 2)}, n_components=2)
+    assert_matches(model, reference(sea()[12::3, :, ::2], 2))
+    with pytest.raises(SettingsError, match="step"):
+        pipeline.plan(sea(), select={"lat": slice(None, None, -1)})
+
+
+def test_degrees_are_not_taken_for_positions():
+    data = sea().drop_vars("lat").assign_coords(latitude=("lat", sea().lat.values))
+    with pytest.raises(SettingsError, match="select by latitude"):
+        pipeline.plan(data, select={"lat": {"start": -20, "stop": 20}})
+    with pytest.warns(PipelineWarning, match="counts its positions"):
+        assert pipeline.plan(data, select={"lat": {"start": 0, "stop": 2}}).n_features == 36

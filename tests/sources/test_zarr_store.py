@@ -195,3 +195,33 @@ def test_a_converted_store_keeps_its_sample_dimensions(tmp_path):
     data = sea(land=False)
     pipeline.convert(data, tmp_path / "a.zarr", sample_dims=["lat", "lon"])
     assert pipeline.plan(tmp_path / "a.zarr").n_features == 60
+
+
+@pytest.mark.parametrize("form", ["path", "zip", "object"])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_group_inherits_coordinates(tmp_path, form):
+    data, path = sea(), tmp_path / "a.zarr"
+    xr.DataTree.from_dict({"/": data.coords.to_dataset(), "ocean/top": data.to_dataset()}).to_zarr(path)
+    root = zipped(path, True) if form == "zip" else path
+    given = zarr.open_group(path)["ocean/top"] if form == "object" else f"{root}/ocean/top"
+    model = pipeline.fit(given, select={"lat": {"start": 0}, "time.month": [1, 2]}, n_components=2)
+    assert_matches(model, reference(data[data.time.dt.month <= 2, 3:], 2))
+
+
+def test_the_limit_on_chunks_applies_to_what_is_selected(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(10**9, 100), chunks=(1, 1), dtype="f4")
+    with pytest.raises(InputError, match="100,000,000,000 chunks of 1 × 1, and the limit is 100,000,000"):
+        pipeline.fit(tmp_path / "a.zarr", memory_limit="1GB")
+    assert pipeline.plan(tmp_path / "a.zarr", select={"sample": {"start": 5, "stop": 104}}).n_samples == 100
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compressors": None}, {"compressors": GzipCodec()}, {"shards": (100,)}, {"zarr_format": 2}]
+)
+def test_the_length_of_labels_is_measured_for_the_planner(tmp_path, options):
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=options.get("zarr_format", 3))
+    options = {key: value for key, value in options.items() if key != "zarr_format"}
+    array = group.create_array("text", shape=(90,), chunks=(20,), dtype=str, **options)
+    array.attrs["_ARRAY_DIMENSIONS"] = ["sample"]
+    array[:] = np.array(["short"] * 60 + ["x" * 3000] * 30, "T")
+    assert 3000 <= open_source(tmp_path / "a.zarr", Request()).coords["text"].encoding["text_bytes"] < 3020

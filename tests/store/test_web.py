@@ -39,6 +39,11 @@ class _Private(SimpleHTTPRequestHandler):
         pass
 
 
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    monkeypatch.setattr(pipeline.core.location, "_FIRST_WAIT", 0.002)
+
+
 @pytest.fixture
 def host(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(_Private, directory=tmp_path)) as server:
@@ -79,6 +84,29 @@ def test_errors_name_the_cause_and_no_secret(tmp_path, host, url, message):
     with pytest.raises(PipelineError, match=message) as caught:
         pipeline.fit(f"http://{url.format(host)}")
     assert_no_secret(caught.value)
+
+
+def test_a_busy_server_is_asked_again(tmp_path):
+    refused = set()
+
+    class Busy(SimpleHTTPRequestHandler):
+        def send_head(self):
+            if self.path not in refused:
+                refused.add(self.path)
+                return self.send_error(503)
+            return super().send_head()
+
+        log_message = _Private.log_message
+
+    zarr.consolidate_metadata(store(sea(), tmp_path / "in.zarr", {"time": 20}))
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Busy, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            model = pipeline.fit(f"http://127.0.0.1:{server.server_port}/in.zarr", n_components=3)
+        finally:
+            server.shutdown()
+    assert_matches(model, reference(sea().values, 3))
+    assert {"/in.zarr/zarr.json", "/in.zarr/sst/c/2/0/0"} <= refused
 
 
 def test_a_server_that_is_down_is_not_a_missing_file():
