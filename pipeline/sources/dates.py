@@ -17,7 +17,7 @@ import xarray as xr
 
 from pipeline.core.boxes import Array
 from pipeline.sources import cf
-from pipeline.sources.source import Source, as_text
+from pipeline.sources.source import Source
 
 STANDS_FOR = "dates_of"  # the attribute of such a label that names the original
 _MONTHS = {"month": 1, "months": 1, "year": 12, "years": 12, "yr": 12}  # in one of these units
@@ -51,7 +51,7 @@ def spelt_dates(name: str, labels: xr.Variable) -> Array | None:
     """WRF writes its dates as text, in `Times`."""
     if name != "Times" or labels.dtype.kind not in "OSTU" or labels.ndim != 1:
         return None
-    text = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in as_text(labels.values)]
+    text = [each.decode(errors="replace") if isinstance(each, bytes) else each for each in labels.values.tolist()]
     dates = pd.to_datetime(text, format="%Y-%m-%d_%H:%M:%S", errors="coerce")
     return None if dates.hasnans else np.asarray(dates)
 

@@ -34,8 +34,12 @@ def source_of(name: str, fields: Mapping[str, Field], stored: Mapping[str, Field
 
 
 def _label(field: Field, others: Mapping[str, Field]) -> xr.Variable:
-    variable = field.variable()
+    is_text = field.dtype.kind == "T"
+    variable = (replace(field, dtype=np.dtype(object)) if is_text else field).variable()
     variable.attrs.pop("coordinates", None)
+    if is_text:  # xarray would read all of it now, only to change its type
+        variable.attrs.pop("_FillValue", None)
+        return variable
     for each in others.values():
         if cf.counts_from_a_date(each) and field.name in cf.named_by(each, "bounds", "climatology"):
             variable.attrs = {k: each.attrs[k] for k in ("units", "calendar") if k in each.attrs} | variable.attrs

@@ -148,7 +148,9 @@ class _Unread(xr.backends.BackendArray):
     def _read(self, key: tuple[Any, ...]) -> Array:
         wanted = [np.arange(*k.indices(n)) if isinstance(k, slice) else k for k, n in zip(key, self.shape, strict=True)]
         index, shape = tuple(compact(np.ravel(each)) for each in wanted), [len(w) for w in wanted if np.ndim(w)]
-        return np.empty(shape, self.dtype) if 0 in shape else np.reshape(self.field.read(index), shape)
+        return (
+            np.empty(shape, self.dtype) if 0 in shape else np.asarray(self.field.read(index), self.dtype).reshape(shape)
+        )
 
 
 @dataclass(frozen=True)

@@ -172,12 +172,17 @@ def from_node(node: Node, name: str, parents: Iterable[zarr.Group] = ()) -> Sour
     }
     source = decoding.source_of(name, fields, stored)
     for key, each in source.coords.items():
-        each.encoding["preferred_chunks"] = dict(zip(stored[key].dims, arrays[key].chunks, strict=True))
-        if stored[key].dtype.kind in "OSTU" and each.ndim:  # for the planner
-            each.encoding["text_bytes"] = cast(ZarrReader, stored[key].reader).text_bytes()
+        _note_storage(each, stored[key])
     local = [each for each in inherited.values() if isinstance(each.store, LocalStore)]
     files = tuple(Location.of(cast(LocalStore, each.store).root / each.path) for each in local)
     return replace(source, files=files, notes=_fill_notes((arrays[key] for key in fields), name))
+
+
+def _note_storage(labels: xr.Variable, stored: Field) -> None:
+    """Tells the planner what it takes to read these labels."""
+    labels.encoding["preferred_chunks"] = dict(zip(stored.dims, stored.chunks.steps, strict=True))
+    if stored.dtype.kind in "OSTU" and labels.ndim:
+        labels.encoding["text_bytes"] = cast(ZarrReader, stored.reader).text_bytes()
 
 
 def _inherited(arrays: Mapping[str, zarr.Array[Any]], parents: Iterable[zarr.Group]) -> dict[str, zarr.Array[Any]]:
@@ -240,9 +245,14 @@ def open_location(location: Location) -> xr.Dataset:
 
 def open_group(group: zarr.Group) -> xr.Dataset:
     """A group that this package wrote. It opens lazily and without indexes, since labels can outgrow memory."""
+    # xarray would read all text at once, so that is opened here.
+    text = {key: _stored(key, each, key, ours=True) for key, each in group.arrays() if each.dtype.kind == "T"}
+    labels = decoding.source_of("", {}, text).coords
+    for key, each in labels.items():
+        _note_storage(each, text[key])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)  # dates beyond datetime64 become cftime
-        return xr.open_dataset(
+        dataset = xr.open_dataset(
             group.store,  # type: ignore[arg-type]
             engine="zarr",
             group=group.path or None,
@@ -251,4 +261,6 @@ def open_group(group: zarr.Group) -> xr.Dataset:
             create_default_indexes=False,
             decode_timedelta=decoding.TIMEDELTAS,
             cache=False,
+            drop_variables=list(text),
         )
+    return dataset.assign_coords(xr.Coordinates(labels, indexes={}))

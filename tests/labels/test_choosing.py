@@ -133,7 +133,7 @@ def test_a_dataset_gives_each_variable_its_weights():
         pipeline.fit(data, weights=weights[["a"]])
 
 
-@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.coo_matrix])
+@pytest.mark.parametrize("kind", [scipy.sparse.csr_array, scipy.sparse.coo_array])
 def test_sparse_chunks_become_dense_a_few_rows_at_a_time(monkeypatch, kind):
     monkeypatch.setattr(pipeline.sources.arrays, "_DENSE_BYTES", 1000)
     x = scipy.sparse.random(90, 20, 0.3, random_state=0).toarray()

@@ -79,7 +79,7 @@ def test_a_mean_stamped_at_its_end_belongs_to_its_own_month(tmp_path, calendar):
         assert_matches(pipeline.fit(path, select=rules, n_components=2), reference(kept, 2))
     model = pipeline.fit(path, anomalies="month", n_components=36, output=tmp_path / "out.zarr")
     np.testing.assert_allclose(model.transform(data), model.dataset.scores, atol=1e-6)
-    np.testing.assert_allclose(model.reconstruct().to_array().squeeze().transpose(*data.dims), data, atol=1e-6)
+    np.testing.assert_allclose(model.reconstruct().transpose(*data.dims), data, atol=1e-6)
     with pytest.warns(PipelineWarning, match="lacks its bounds"):
         model.transform(xr.load_dataset(path).sst)
 

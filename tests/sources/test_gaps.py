@@ -60,6 +60,7 @@ def in_every_form(folder, stored, attrs):
         (np.int16([3, -7, -5]), {"_Unsigned": "true", "valid_range": np.int16([0, -6])}, [3, 65529, nan]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:variable .v. has multiple fill values")
 def test_the_same_marks_in_every_format(tmp_path, stored, attrs, expected):
     for number, data in enumerate(in_every_form(tmp_path, stored, attrs)):
         np.testing.assert_allclose(read(data), expected, rtol=1e-6, err_msg=f"form {number}")

@@ -14,10 +14,12 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 
 import pipeline
+from pipeline.core.location import Location
 from pipeline.errors import InputError, SettingsError
 from pipeline.sources import open_source
 from pipeline.sources.packing import Packing
 from pipeline.sources.source import Request
+from pipeline.sources.zarr_store import open_location
 from tests.reference import assert_matches, low_rank, reference, sea, shared, store
 
 COUNTS = np.random.default_rng(0).poisson(0.7, (40, 6)).astype("i2") * (np.arange(40) >= 10).astype("i2")[:, None]
@@ -225,3 +227,13 @@ def test_the_length_of_labels_is_measured_for_the_planner(tmp_path, options):
     array.attrs["_ARRAY_DIMENSIONS"] = ["sample"]
     array[:] = np.array(["short"] * 60 + ["x" * 3000] * 30, "T")
     assert 3000 <= open_source(tmp_path / "a.zarr", Request()).coords["text"].encoding["text_bytes"] < 3020
+
+
+def test_text_labels_stay_unread_in_an_input_and_in_a_result(tmp_path):
+    names = np.array([f"step {number}" for number in range(60)], object)
+    path = store(sea().assign_coords(name=("time", names)), tmp_path / "a.zarr", {"time": 20})
+    pipeline.fit(path, n_components=2, output=tmp_path / "out.zarr")
+    stored = open_location(Location.of(tmp_path / "out.zarr")).coords["name"].variable
+    for labels in (open_source(path, Request()).coords["name"], stored):
+        assert not labels._in_memory
+        assert labels[::7].values.tolist() == names[::7].tolist()
