@@ -18,7 +18,7 @@ from pipeline.runtime.datasets import StoreOutput, label_phase, write_fields
 from pipeline.runtime.jobs import LARGEST_BLOCK, Part, Scan
 from pipeline.session import Session, open_session
 from pipeline.settings import Settings
-from pipeline.sources import open_input
+from pipeline.sources import open_input, stated
 from pipeline.sources.zarr_store import open_location
 from pipeline.store.result import for_users, open_result
 
@@ -43,7 +43,7 @@ def _export(settings: Settings) -> str:
     with storage_errors():
         if location is None or (location.exists() and not (location / "zarr.json").exists()):
             raise SettingsError("Only the scores of a result convert to a table. For data, end the output in .zarr.")
-    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)]:
+    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)] + stated(settings):
         raise SettingsError(f"The setting {given[0]!r} does not apply to a result, whose scores are written whole.")
     return export_scores(open_result(location), settings)
 

@@ -1,5 +1,6 @@
 """Every setting, declared once. YAML keys, Python keywords and flags all come from here."""
 
+import codecs
 import datetime
 import os
 from collections.abc import Mapping
@@ -61,6 +62,24 @@ def _as_period(value: Any) -> Any:
     return value and tuple(map(str, value))
 
 
+def _as_delimiter(value: Any) -> Any:
+    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value) if isinstance(value, str) else value
+    is_mark = isinstance(value, str) and len(value) == 1 and value.isascii() and not value.isalnum()
+    if value not in (None, "whitespace") and (not is_mark or value in '"\r\n\0'):
+        raise ValueError("give one character in quotes, such as ';', or tab, space or whitespace")
+    return value
+
+
+def _as_encoding(value: Any) -> Any:
+    if value is None:
+        return None
+    try:
+        "a".encode(str(value))  # refuses codecs that are not for text, such as zip
+    except (LookupError, ValueError):
+        raise ValueError("give a name that Python knows, such as utf-16, cp1252 or latin-1") from None
+    return codecs.lookup(str(value)).name
+
+
 Names = Annotated[tuple[str, ...] | None, BeforeValidator(_as_names)]
 PathText = Annotated[Annotated[str, Field(min_length=1)] | None, BeforeValidator(_as_text)]
 Missing = Literal["error", "mean", "drop", "iterate"]
@@ -82,6 +101,15 @@ class Mathematics(_Strict):
     select: Annotated[dict[str, Any] | None, BeforeValidator(_as_plain)] = Field(
         None, description="Subset by label, as in '{level: 500, lat: {start: -20, stop: 20}}'."
     )
+    header: int | None = Field(None, ge=0, description="Rows of headings in a text table, 0 for none.")
+    delimiter: Annotated[str | None, BeforeValidator(_as_delimiter)] = Field(
+        None, description="Between the cells of a text table: a character, tab, space or whitespace."
+    )
+    decimal: Literal[".", ",", None] = Field(None, description="Decimal mark of a text table.")
+    encoding: Annotated[str | None, BeforeValidator(_as_encoding)] = Field(
+        None, description="Of a text table, such as cp1252 or utf-16. Default: UTF-8."
+    )
+    transpose: bool = Field(False, description="The table's rows are the features, and its columns the samples.")
     n_components: int | float | None = Field(
         None, description="A count, or a fraction of the variance. Default: 10, or the rank if lower."
     )
@@ -180,9 +208,10 @@ class Settings(Resources, Mathematics):
 
 
 RESOURCES = tuple(Resources.model_fields)
-TRANSFORM = ("variables", "select", "missing", "anomalies", "base_period", *RESOURCES)
-UPDATE = ("variables", "select", "scores", *RESOURCES)
-CONVERT = ("variables", "sample_dims", "select", *RESOURCES)
+READING = ("header", "delimiter", "decimal", "encoding", "transpose")  # how a table is written
+TRANSFORM = ("variables", "select", *READING, "missing", "anomalies", "base_period", *RESOURCES)
+UPDATE = ("variables", "select", *READING, "scores", *RESOURCES)
+CONVERT = ("variables", "sample_dims", "select", *READING, *RESOURCES)
 
 ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet")
 # A Zarr folder of such a name would mislead, and with overwrite it would replace a table that was meant as an input.
@@ -207,6 +236,8 @@ def parse(
         settings = Settings(**values)
     except ValidationError as error:
         raise SettingsError(_explain(error, values)) from None
+    except RecursionError:
+        raise SettingsError("A setting holds lists or mappings that are nested too deeply.") from None
     suffix = PurePath(settings.output or "").suffix.lower()
     if suffix in _FILE_SUFFIXES and suffix not in writes:
         raise SettingsError(f"The output cannot be a {suffix} file here. Give one that ends in {', '.join(writes)}.")
@@ -221,6 +252,7 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
     name = str(fault["loc"][0])
     if fault["type"] == "literal_error":
         choices = getattr(Settings.model_fields[name].annotation, "__args__", ())
-        return f"Invalid {name} {values[name]!r}. {suggestion(values[name], choices)}"
+        hint = "Give '.' or ','." if name == "decimal" else suggestion(values[name], choices)
+        return f"Invalid {name} {values[name]!r}. {hint}"
     shown = f" {values[name]!r}" if name in ("tolerance", "memory_limit", "workers", "seed") else ""
     return f"Invalid {name}{shown}: {message[0].lower()}{message[1:]}."

@@ -18,6 +18,8 @@ _METAVARS = {
     "scratch": "PATH",
     "tolerance": "NUMBER",
     "workers": "COUNT",
+    "header": "COUNT",
+    "delimiter": "CHARACTER",
     "seed": "INTEGER",
     **dict.fromkeys(_NAMES, "NAME[,NAME]"),
     **dict.fromkeys(_YAML, "YAML"),

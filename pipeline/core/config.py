@@ -6,12 +6,13 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 
 from pipeline.errors import SettingsError
 
 SUFFIXES = (".yaml", ".yml")
-_LARGEST = 1_000_000
+_LARGEST = 1_000_000  # bytes
+_DEEPEST = 32  # lists and mappings inside each other; a selection needs 4
 
 
 def is_config(path: object) -> bool:
@@ -20,16 +21,27 @@ def is_config(path: object) -> bool:
 
 def parse_yaml(text: str | bytes, where: str) -> Any:
     try:
-        # Aliases are refused: a few of them, nested, can expand to billions of values.
-        if any(isinstance(event, AliasEvent) for event in YAML(typ="safe", pure=True).parse(text)):
-            raise ValueError("an alias (*name) is not allowed; write the value out")
+        _check_structure(text)
         return YAML(typ="safe", pure=True).load(text)
-    except (YAMLError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, AssertionError):  # as for `!!bool maybe`
+        raise SettingsError(f"Cannot read {where}: a tag, key or directive is invalid. Write plain values.") from None
+    except (YAMLError, ValueError) as error:
         # The parser's own message quotes the text, which may hold a credential.
         mark = getattr(error, "problem_mark", None)
         problem = str(getattr(error, "problem", None) or getattr(error, "reason", error))
         place = f", line {mark.line + 1}" if mark else ""
         raise SettingsError(f"Cannot read {where}{place}: {problem.partition(' with value')[0]}.") from None
+
+
+def _check_structure(text: str | bytes) -> None:
+    """Stops at the first fault, before anything is built: the parser takes minutes over deeply nested text."""
+    depth = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+        if depth > _DEEPEST:
+            raise ValueError(f"lists and mappings are nested deeper than the limit of {_DEEPEST} levels")
+        if isinstance(event, AliasEvent):  # a few of them, nested, can expand to billions of values
+            raise ValueError("an alias (*name) is not allowed; write the value out")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -71,8 +71,22 @@ def write_parquet(table: pa.Table, file: Any) -> None:
 def write_delimited(table: pa.Table, file: Any, delimiter: str, header: bool) -> None:
     columns = [_inert(each) if each.type == pa.string() else each for each in table.columns]
     names = _inert(pa.array(table.column_names)).to_pylist()
-    options = pyarrow.csv.WriteOptions(include_header=header, delimiter=delimiter)
-    pyarrow.csv.write_csv(pa.Table.from_arrays(columns, names), file, options)
+    if delimiter == ",":
+        options = pyarrow.csv.WriteOptions(include_header=header)
+        pyarrow.csv.write_csv(pa.Table.from_arrays(columns, names), file, options)
+        return
+    # Arrow's writer quotes all text or none. The tools that read TSV, such as awk and PLINK, take quotes literally.
+    if header:
+        file.write(f"{delimiter.join(_quoted(pa.array(names), delimiter).to_pylist())}\n".encode())
+    cells = [_quoted(each, delimiter) if each.type == pa.string() else each.cast(pa.string()) for each in columns]
+    lines = pc.binary_join_element_wise(*cells, delimiter, null_handling="replace")
+    file.write("".join(f"{line}\n" for line in lines.to_pylist()).encode())
+
+
+def _quoted(text: Any, delimiter: str) -> Any:
+    """The text, with quotes around only those values that would break their row without."""
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(pc.match_substring_regex(text, f'["\r\n{delimiter}]'), quoted, text)
 
 
 def _inert(text: Any) -> Any:

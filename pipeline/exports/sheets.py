@@ -45,6 +45,7 @@ class Sheet:
     @property
     def row_bytes(self) -> int:
         labels = sum(8 if each.dtype.kind in "biufmM" else _TEXT_BYTES for each in self.labels.values())
+        labels += sum(each.encoding.get("text_bytes", 0) for each in self.labels.values())
         return 8 * (len(self.modes) + len(self.numbered)) + labels
 
     @property

@@ -176,6 +176,9 @@ def _date_part(key: str, labels: xr.Variable) -> str | None:
 def _between(key: str, labels: xr.Variable, start: Any, stop: Any) -> Array:
     if are_dates(labels):
         return _Dates(labels).between(start, stop)
+    if key == "feature" and labels.dtype.kind in "OTU":  # a table's headings are text, also where they are wavelengths
+        numbers = pd.to_numeric(pd.Series(labels.to_numpy(), dtype=str).str.replace(",", "."), errors="coerce")
+        labels = xr.Variable(labels.dims, numbers.to_numpy()) if 2 * numbers.count() > len(numbers) else labels
     if labels.dtype.kind not in "iufm":
         if _date_part(key, labels):
             raise SettingsError(f"select takes a list for {key!r}, such as [DJF, MAM].")

@@ -147,14 +147,19 @@ class StoreOutput(Output):
         self.workspace.publish()
 
 
+def _text_bytes(variable: xr.Variable) -> int:
+    """Of one label, where the source found them to be long."""
+    return int(variable.encoding.get("text_bytes", 0))
+
+
 def _cell_bytes(variable: xr.Variable) -> int:
     plain = isinstance(variable.dtype, np.dtype) and variable.dtype.kind in "biufmM"
-    return int(variable.dtype.itemsize) if plain else _LABEL_BYTES
+    return int(variable.dtype.itemsize) if plain else _LABEL_BYTES + _text_bytes(variable)
 
 
 def _label_grid(variable: xr.Variable) -> Grid:
     """Whole chunks of the input where it has large ones, so that none is decoded many times."""
-    cells = CHUNK_BYTES // _cell_bytes(variable)
+    cells = max(1, CHUNK_BYTES // _cell_bytes(variable))
     stored = variable.encoding.get("preferred_chunks") or {}
     steps = [stored.get(dim, 1) for dim in variable.dims] if not variable._in_memory else [1] * variable.ndim
     return Grid.regular(variable.shape, steps).coalesced(cells)
@@ -164,7 +169,11 @@ def label_phase(labels: Mapping[str, xr.Variable], in_memory: bool) -> memory.Ph
     """Of copying labels into an output."""
     if in_memory:
         return memory.Phase(
-            client=sum(each.size * min(_cell_bytes(each), 80) for each in labels.values() if not each._in_memory)
+            client=sum(
+                each.size * (min(_cell_bytes(each), 80) + _text_bytes(each))
+                for each in labels.values()
+                if not each._in_memory
+            )
         )
     largest = max((_label_grid(each).cells * _cell_bytes(each) for each in labels.values()), default=0)
     return memory.Phase(task=math.ceil(largest * 6))

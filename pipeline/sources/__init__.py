@@ -12,20 +12,24 @@ import zarr
 
 from pipeline.core.location import Location, storage_errors
 from pipeline.errors import InputError, SettingsError, listing
-from pipeline.settings import Mathematics, Settings
+from pipeline.settings import READING, Mathematics, Settings
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.source import Request, Source
 
+_TEXT, _PARQUET = "tabular.delimited", "tabular.parquet"
+_PACKED = ("", ".gz", ".zst", ".bz2")
 # Module -> the endings of its file names.
 _FORMATS = {
     "zarr_store": (".zarr", ".zip", ".vcz"),
     "netcdf": (".nc", ".nc3", ".nc4", ".cdf", ".netcdf"),
-    "tabular.delimited": (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".txt.gz", ".csv.zst"),
-    "tabular.parquet": (".parquet", ".pq"),
+    _TEXT: tuple(ending + packed for packed in _PACKED for ending in (".csv", ".tsv", ".tab", ".txt")),
+    _PARQUET: (".parquet", ".pq", ".parq"),
     "anndata_files": (".h5ad",),
     "plink": (".bed", ".bim", ".fam"),
     "images": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp", ".gif", ".webp"),
 }
+# Other programs use these endings too, so they count as text only where nothing else is found.
+_PERHAPS_TEXT = tuple(ending + packed for packed in _PACKED for ending in (".data", ".dat"))
 # Endings that are not read -> the command that converts such a file.
 _CONVERSIONS = {
     (".pgen", ".pvar", ".psam"): "plink2 --pfile {stem} --max-alleles 2 --make-bed --out {stem}",
@@ -42,8 +46,17 @@ def open_input(settings: Settings, fitted: Mathematics | None = None, **asked: A
     replaces fields of the request."""
     like = fitted or settings
     request = Request(settings.variables or like.variables, like.sample_dims, None, like.scale, settings.memory_limit)
+    reading = {name: getattr(settings if name in settings.model_fields_set else like, name) for name in READING}
+    request = replace(request, **reading, stated=tuple(stated(settings)))
+    if request.transpose != like.transpose:  # the fit's columns are then this table's rows
+        request = replace(request, variables=settings.variables)
     with storage_errors():
         return open_source(settings.input, replace(request, **asked), settings.storage_options)
+
+
+def stated(settings: Mathematics | Request) -> list[str]:
+    """Those of the settings for reading a table that are not at their default."""
+    return [name for name in READING if getattr(settings, name) is not Mathematics.model_fields[name].default]
 
 
 def open_source(data: Any, request: Request, storage_options: dict[str, Any] | None = None) -> Source:
@@ -52,18 +65,37 @@ def open_source(data: Any, request: Request, storage_options: dict[str, Any] | N
         raise SettingsError("There is no input. Give a path, a glob or a URL as the setting 'input'.")
     paths = data if isinstance(data, list | tuple) and data else [data]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
+        _check_reading(request, ("transpose",) if _is_frame(data) else (), f"a {type(data).__name__}")
         return _from_object(data, request)
     origin = tuple(Location.of(path, storage_options) for path in paths)
     formats: dict[str, list[Location]] = {}
     notes: list[str] = []
     for each in origin:
-        module, locations, others = _contents(each)
-        formats.setdefault(module, []).extend(locations)
+        module, locations, others = _contents(each, is_text=bool(set(stated(request)) - {"transpose"}))
         if others:
             notes.append(f"Left out of {each}, as not of its format: {listing((o.name for o in others), 5)}")
+        if module == _PARQUET:
+            locations, hidden = finding.parquet_files(each, locations)
+            if hidden:
+                notes.append(f"Left out of {each}, as the name starts with _: {listing((o.name for o in hidden), 5)}")
+        formats.setdefault(module, []).extend(locations)
     module, locations = _one_format(formats)
+    usable = {_TEXT: READING, _PARQUET: ("transpose",)}.get(module, ())
+    _check_reading(request, usable, str(locations[0]))
     source: Source = _module(module).open_source(locations, request)
-    return replace(source, origin=origin, notes=(*notes, *source.notes))
+    reading = " ".join(f"{name}={getattr(request, name)!r}" for name in stated(request) if name in usable)
+    return replace(source, origin=origin, notes=(*notes, *source.notes), reading=reading)
+
+
+def _check_reading(request: Request, usable: Sequence[str], what: str) -> None:
+    """Only what the user stated for this input is refused. What comes from a fit is ignored where it has no meaning."""
+    for name in request.stated:
+        if name == "transpose" and name not in usable:
+            raise SettingsError(
+                f"The setting transpose is for tables, not for {what}. Name the samples with sample_dims."
+            )
+        if name not in usable:
+            raise SettingsError(f"The setting {name} is for text tables such as CSV, not for {what}. Remove it.")
 
 
 def _module(name: str) -> Any:
@@ -73,11 +105,15 @@ def _module(name: str) -> Any:
 def _from_object(data: Any, request: Request) -> Source:
     if isinstance(data, zarr.Array | zarr.Group):
         return zarr_store.from_object(data, request)
-    if _is_a(data, "pandas", "DataFrame") or _is_a(data, "pyarrow", "Table"):
+    if _is_frame(data):
         return cast(Source, _module("tabular.frames").from_frame(data, request))
     if _is_a(data, "anndata", "AnnData"):
         return cast(Source, _module("anndata_files").from_anndata(data, request))
     return sparse_matrices.from_matrix(data) if hasattr(data, "tocsr") else arrays.from_object(data)
+
+
+def _is_frame(data: Any) -> bool:
+    return _is_a(data, "pandas", "DataFrame") or _is_a(data, "pyarrow", "Table")
 
 
 def _is_a(data: Any, library: str, kind: str) -> bool:
@@ -85,15 +121,27 @@ def _is_a(data: Any, library: str, kind: str) -> bool:
     return library in sys.modules and isinstance(data, getattr(sys.modules[library], kind))
 
 
-def _contents(given: Location) -> tuple[str, list[Location], list[Location]]:
-    """The format of a path, folder or glob, its files of that format, and the others."""
+def _contents(given: Location, is_text: bool) -> tuple[str, list[Location], list[Location]]:
+    """The format of a path, folder or glob, its files of that format, and the others.
+
+    `is_text` says that the settings describe a text table, whatever its name.
+    """
     found = finding.files_of(given)
     formats: dict[str, list[Location]] = {}
     for location in found:
         formats.setdefault(_format_of(location), []).append(location)
-    others = formats.pop("", [])
+    unknown, others = formats.pop("", []), []
+    any_known = bool(formats)
+    for location in unknown:
+        # Beside files of a known format, a.parquet.bak is no data. Hive's parts have no ending at all.
+        if not (any_known and location.suffix) and finding.starts_with(location, b"PAR1"):
+            formats.setdefault(_PARQUET, []).append(location)
+        elif not any_known and (location.name.lower().endswith(_PERHAPS_TEXT) or (is_text and len(found) == 1)):
+            formats.setdefault(_TEXT, []).append(location)
+        else:
+            others.append(location)
     # A few tables among many files of another format are checksums or labels, not the data.
-    tables = [module for module in formats if module.startswith("tabular")]
+    tables = [module for module in formats if module in (_TEXT, _PARQUET)]
     if len(formats) == len(tables) + 1 and sum(len(formats[each]) for each in tables) < len(found) / 2:
         others += [location for each in tables for location in formats.pop(each)]
     if not formats:
@@ -123,5 +171,8 @@ def _unknown_format(files: Sequence[Location]) -> InputError:
             if ending := next((each for each in endings if file.name.lower().endswith(each)), None):
                 filled = command.format(file=shlex.quote(str(file)), stem=shlex.quote(str(file)[: -len(ending)]))
                 return InputError(f"{ending} files cannot be read directly. Convert it first: {filled}")
-    known = ", ".join(ending for endings in _FORMATS.values() for ending in endings)
-    return InputError(f"Cannot tell the format of {files[0]}. It is no Zarr store, and does not end in {known}.")
+    known = ", ".join(each for endings in _FORMATS.values() for each in endings if each.count(".") == 1)
+    return InputError(
+        f"Cannot tell the format of {files[0]}. It is no Zarr store, and does not end in {known}. "
+        "If it is a text table, give the setting delimiter."
+    )

@@ -32,8 +32,8 @@ def label_names(columns: Iterable[str], taken: Iterable[str] = ()) -> dict[str, 
 
 
 class _Labels(BackendArray):
-    def __init__(self, read: Callable[[int, int], Array], size: int, dtype: DTypeLike) -> None:
-        self.read, self.shape, self.dtype = read, (size,), np.dtype(dtype)
+    def __init__(self, read: Callable[[int, int], Array], size: int, dtype: DTypeLike, run: int) -> None:
+        self.read, self.shape, self.dtype, self.run = read, (size,), np.dtype(dtype), run
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._take)
@@ -45,14 +45,18 @@ class _Labels(BackendArray):
         # The positions ascend, but may lie far apart: only short runs around them are read.
         start = 0
         while start < len(positions):
-            stop = int(positions.searchsorted(positions[start] + 8 * _LONGEST_RUN))
+            stop = int(positions.searchsorted(positions[start] + 8 * self.run))
             first, last = int(positions[start]), int(positions[stop - 1])
             values[start:stop] = self.read(first, last + 1)[positions[start:stop] - first]
             start = stop
         return values if isinstance(wanted, slice) or np.ndim(wanted) else values.reshape(())
 
 
-def lazy_labels(dim: str, read: Callable[[int, int], Array], size: int, dtype: DTypeLike) -> xr.Variable:
+def lazy_labels(
+    dim: str, read: Callable[[int, int], Array], size: int, dtype: DTypeLike, text_bytes: int = 0
+) -> xr.Variable:
     """`read(start, stop)` gives a run of them, and must be picklable."""
-    array = indexing.LazilyIndexedArray(_Labels(read, size, dtype))
-    return xr.Variable(dim, array, encoding={"preferred_chunks": {dim: max(1, min(size, _LONGEST_RUN))}})
+    # `text_bytes` is the size of one long label. Such labels are read in shorter runs, and the planner counts them.
+    run = max(1, min(size, _LONGEST_RUN, 4_000_000 // max(1, text_bytes)))
+    array = indexing.LazilyIndexedArray(_Labels(read, size, dtype, run))
+    return xr.Variable(dim, array, encoding={"preferred_chunks": {dim: run}, "text_bytes": text_bytes})

@@ -2,16 +2,20 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 
 from pipeline.core.location import Location
-from pipeline.errors import InputError, suggestion
+from pipeline.errors import InputError, StorageError, suggestion
 
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 # Hidden files, Spark's _SUCCESS and _temporary, and notes for people.
 _NO_DATA = re.compile(r"\..*|_[^.]*|(readme|licen[cs]e|copying)(\.\w+)?|thumbs\.db|desktop\.ini", re.IGNORECASE)
+# The folder in which a table format lists its current files -> the format.
+_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata": "an Iceberg"}
+_DEEPEST_PARTITION = 6  # folders between such a table and its files
 _INSIDE_A_FILE = re.compile(r"(.*?\.(?:zip|nc|nc4))/(.+)", re.IGNORECASE)
 
 
@@ -30,6 +34,43 @@ def files_of(given: Location) -> list[Location]:
     if not found:
         raise InputError(f"The folder {given} holds no data.")
     return sorted(found, key=_natural)
+
+
+def parquet_files(given: Location, found: Sequence[Location]) -> tuple[list[Location], list[Location]]:
+    """Those that hold the table, and those that Spark and PyArrow skip because their name starts with `_`."""
+    if list(found) == [given]:
+        return [given], []
+    folder = found[0]
+    for _ in range(_DEEPEST_PARTITION):  # a glob, or the folder of one partition, does not show the table's log
+        folder = folder.parent
+        if not folder.path.strip("/") or folder.url.endswith(":/"):
+            break
+        with suppress(StorageError, OSError):  # the user may have no access above the data
+            _refuse_table_format(folder, [name for name in _TABLE_LOGS if (folder / name).exists()], found[0])
+    hidden = [each for each in found if each.name.startswith("_")]
+    if len(hidden) == len(found):
+        return hidden, []
+    return [each for each in found if not each.name.startswith("_")], hidden
+
+
+def _refuse_table_format(folder: Location, names: Collection[str], file: Location | None = None) -> None:
+    """`names` are the folder's entries, and `file` is one that is wanted from somewhere below it."""
+    for log in _TABLE_LOGS.keys() & names:
+        if log == "metadata":  # too common a name to prove anything
+            if file and not file.url.startswith(f"{folder.url}/data/"):
+                continue
+            if not any(".metadata.json" in name for name in (folder / log).children()):
+                continue
+        raise InputError(
+            f"{folder} is {_TABLE_LOGS[log]} table, whose files also hold deleted and replaced rows. "
+            "Export it to Parquet, or give a list of its current files."
+        )
+
+
+def starts_with(location: Location, magic: bytes) -> bool:
+    with suppress(OSError):
+        return bool(location.fs.cat_file(location.path, 0, len(magic)) == magic)
+    return False
 
 
 def container_of(location: Location) -> tuple[Location, str]:
@@ -78,13 +119,12 @@ def _walk(folder: Location) -> Iterator[Location]:
     if folder.suffix == ".zarr" or is_zarr(folder) or not _is_folder(folder):
         yield folder
         return
-    for entry in folder.fs.ls(folder.path, detail=True):
-        path = entry["name"].rstrip("/")
-        name = path.rpartition("/")[2]
-        if name == "_delta_log":
-            raise InputError(f"{folder} is a Delta table, whose files also hold deleted rows. Export it to Parquet.")
-        if path != folder.path and not _NO_DATA.fullmatch(name):
-            yield from [folder / name] if entry["type"] == "file" else _walk(folder / name)
+    entries = {each["name"].rstrip("/"): each["type"] for each in folder.fs.ls(folder.path, detail=True)}
+    names = {path.rpartition("/")[2]: kind for path, kind in entries.items() if path != folder.path}
+    _refuse_table_format(folder, names)
+    for name, kind in names.items():
+        if not _NO_DATA.fullmatch(name):
+            yield from [folder / name] if kind == "file" else _walk(folder / name)
 
 
 def _natural(location: Location) -> tuple[list[str | int], str]:

@@ -138,6 +138,13 @@ class Request:
     features: tuple[str, ...] | None = None  # of the fitted table, when its columns are wanted again
     scale: str = "none"  # under "binomial" a negative genotype is a gap, so calls can stay int8
     memory_bytes: int | None = None  # the user's limit, which staging must keep to
+    # How a table is written. In a transform these are the fit's, but for those that `stated` names.
+    header: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    transpose: bool = False
+    stated: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -155,6 +162,7 @@ class Source:
     # For a format without random access: copies the data into a scratch folder and opens the copy.
     # Until then the number of samples is an estimate, and nothing can be read.
     stage: Callable[[Location], "Source"] | None = None
+    reading: str = ""  # the settings that say how a table is written; they are part of the fingerprint
 
     def isel(self, indexers: Mapping[str, Positions | int]) -> "Source":
         if not indexers:
@@ -186,7 +194,8 @@ class Source:
             for number, location in enumerate(self.files)
             for stamp in (_local_stamps(location.path, "") if location.is_local else _remote_stamps(location))
         )
-        return f"{sum(digests) % 2**128:032x}"
+        start = xxhash.xxh3_128_intdigest(self.reading.encode()) if self.reading else 0
+        return f"{sum(digests, start) % 2**128:032x}"
 
 
 def _local_stamps(path: str, name: str) -> Iterator[str]:

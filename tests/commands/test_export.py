@@ -33,3 +33,10 @@ def test_loadings_have_a_row_for_each_cell(tmp_path):
     )
     np.testing.assert_allclose(table[["PC1", "PC2"]].T, reference(field.values, 2).components, atol=1e-6)
     np.testing.assert_array_equal(table.lat, np.repeat(field.lat.values, 12))
+
+
+def test_a_tsv_quotes_only_what_would_break_its_row(tmp_path):
+    names = ["plain id", 'a "b"', "a\tb", "a\nb", *FRAME.name[4:]]
+    pipeline.fit(FRAME.assign(name=names), n_components=1).export(path := tmp_path / "s.tsv")
+    assert path.read_text().startswith("name\tPC1\nplain id\t")
+    assert pd.read_csv(path, sep="\t").name.tolist() == names

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from pipeline.cli.options import given
 from pipeline.core.config import read_config
 from pipeline.settings import parse
 from tests.reference import assert_matches, reference, sea, store
@@ -43,6 +44,9 @@ def test_as_editors_save_it(saved, tmp_path):
         ("storage_options: {secret: hunter2", "line 1"),
         ("n_components: 3", "no input"),
         ("a: &a [x, x]\nselect: {b: [*a, *a]}", "alias"),
+        pytest.param("select: " + "[" * 20_000 + "]" * 20_000, "limit of 32 levels", id="nested lists"),
+        pytest.param("select:\n" + "- " * 20_000 + "x", "limit of 32 levels", id="nested blocks"),
+        ("center: !!bool maybe", "tag, key or directive"),
     ],
 )
 def test_faults_are_named(text, message, tmp_path):
@@ -50,6 +54,16 @@ def test_faults_are_named(text, message, tmp_path):
     with pytest.raises(pipeline.PipelineError, match=message) as error:
         pipeline.run(tmp_path / "job.yaml")
     assert "hunter2" not in str(error.value)
+
+
+def test_flags_and_keywords_are_held_to_a_depth_too():
+    with pytest.raises(pipeline.PipelineError, match=r"--select.*limit of 32 levels"):
+        given({"select": "{a: " * 20_000})
+    nested = []
+    for _ in range(20_000):
+        nested = [nested]
+    with pytest.raises(pipeline.PipelineError, match="nested too deeply"):
+        parse({"select": {"a": nested}})
 
 
 @pytest.mark.parametrize("path", sorted(Path(__file__).parents[2].glob("configs/*.yaml")), ids=lambda path: path.name)

@@ -1,6 +1,7 @@
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import pipeline
@@ -55,6 +56,45 @@ def test_what_cannot_be_opened(tmp_path, names, given, message):
     touch(tmp_path, *names)
     with pytest.raises(InputError, match=message):
         pipeline.plan(tmp_path / given)
+
+
+TABLE = pd.DataFrame(np.random.default_rng(0).normal(size=(10, 3)), columns=list("abc"))
+
+
+@pytest.mark.parametrize(
+    ("log", "kind"), [("_delta_log/0.json", "Delta"), (".hoodie/x", "Hudi"), ("metadata/v1.metadata.json", "Iceberg")]
+)
+def test_a_table_format_is_refused_unless_its_files_are_named(tmp_path, log, kind):
+    touch(tmp_path, f"t/{log}", "t/data/year=1/0.parquet")
+    TABLE.to_parquet(file := tmp_path / "t/data/year=1/0.parquet")
+    for given in ("", "t", "t/data/year=1", "t/**/*.parquet"):
+        with pytest.raises(InputError, match=kind):
+            pipeline.plan(tmp_path / given)
+    assert pipeline.plan([file]).n_samples == 10
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "files"),
+    [
+        (["0.parquet", "_old.parquet", "0.parquet.bak", "metadata/1.parquet"], "", 2),
+        (["0.parquet", "_0.parquet", "_1.parquet"], "*.parquet", 1),
+        (["0.parquet", "_0.parquet", "_1.parquet"], "_*", 2),
+        (["000000_0", "000001_0"], "", 2),
+        (["a.parquet.snappy"], "a.parquet.snappy", 1),
+    ],
+)
+def test_which_files_hold_a_parquet_table(tmp_path, names, given, files):
+    touch(tmp_path, *names)
+    for name in names:
+        TABLE.to_parquet(tmp_path / name)
+    assert pipeline.plan(tmp_path / given).n_samples == 10 * files
+
+
+def test_data_files_are_text_only_where_nothing_else_is_found(tmp_path):
+    TABLE.to_csv(tmp_path / "a.data", index=False)
+    assert pipeline.plan(tmp_path).n_samples == 10
+    TABLE[:7].to_csv(tmp_path / "b.csv", index=False)
+    assert pipeline.plan(tmp_path).n_samples == 7
 
 
 def test_a_name_with_brackets_is_no_glob(tmp_path):

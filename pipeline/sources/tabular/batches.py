@@ -1,7 +1,7 @@
 """Arrow's columns as blocks of numbers and runs of labels."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pipeline.core.boxes import Array
 from pipeline.errors import InputError
 from pipeline.sources.tabular.columns import Column
+from pipeline.sources.tabular.doubts import MOST_LONG_COLUMNS, numbers_in_text
 
 _TEXT, _LISTS = (pa.string(), pa.large_string()), (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 Place = Callable[[int], str]  # says where the user finds a batch's row
@@ -18,6 +19,10 @@ Place = Callable[[int], str]  # says where the user finds a batch's row
 
 def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def holds_lists(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and is_number(kind.value_type)
 
 
 def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collection[str] = ()) -> dict[str, Column]:
@@ -30,7 +35,7 @@ def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collecti
     for field in schema:
         name, kind = field.name, field.type
         kind = kind.storage_type if isinstance(kind, pa.FixedShapeTensorType) else kind
-        if isinstance(kind, _LISTS) and is_number(kind.value_type):
+        if holds_lists(kind):
             width = kind.list_size if isinstance(kind, pa.FixedSizeListType) else _usual_length(head(name))
             single = kind.value_type.bit_width <= (32 if pa.types.is_floating(kind.value_type) else 16)
             columns[name] = Column(width=width or None, single=single, nested=not width)
@@ -40,15 +45,23 @@ def describe(schema: pa.Schema, head: Callable[[str], pa.Array], index: Collecti
             # A period of pandas reads as a plain integer unless pandas has registered its types with Arrow.
             opaque = opaque or (field.metadata or {}).get(b"ARROW:extension:name", b"").startswith(b"pandas.")
             numeric = is_number(kind) and name not in index and not opaque
-            as_text = kind in _TEXT and name not in index and _holds_decimals(head(name))
-            columns[name] = Column(numeric, single=single, nested=opaque, numbers_as_text=as_text)
+            column = Column(numeric, None, single, opaque, pa.types.is_integer(kind), name in index)
+            if (kind.value_type if pa.types.is_dictionary(kind) else kind) in _TEXT:
+                texts = head(name).drop_null().cast(pa.large_string())
+                doubt = numbers_in_text(pc.utf8_slice_codeunits(texts, 0, 100).to_pylist()) * (kind in _TEXT)
+                column = column._replace(
+                    doubt="" if column.in_index else doubt, text_bytes=texts.nbytes // max(1, len(texts))
+                )
+            columns[name] = column
     return columns
 
 
-def _holds_decimals(text: pa.Array) -> bool:
-    """Whole numbers do not count: as text they are usually IDs."""
-    share = pc.mean(pc.match_substring_regex(text, r"^\s*[-+]?\d*[.,]\d+([eE][-+]?\d+)?\s*$")).as_py()
-    return bool(share and share >= 0.5)
+def first_cells(columns: Mapping[str, Column], read: Callable[[list[str]], Any]) -> dict[str, Sequence[Any]]:
+    """The first rows of the columns that could be the keys or values of a long table. `read` gives them in Arrow."""
+    names = [key for key, each in columns.items() if not each.nested and each.text_bytes < 200]
+    if len(columns) > MOST_LONG_COLUMNS or (table := read(names)) is None:
+        return {}
+    return {key: table[key].to_pandas().tolist() for key in names}
 
 
 def _usual_length(lists: pa.Array) -> int:
@@ -100,10 +113,14 @@ def _numbers(column: pa.Array, name: str, place: Place) -> Array:
     except pa.ArrowNotImplementedError:
         raise InputError(f"{place(0)}: the column {name!r} holds {column.type}, and PCA needs numbers.") from None
     except pa.ArrowInvalid:
-        row = bisect_left(range(len(column)), True, key=lambda last: not casts(column[: last + 1], pa.float64()))
+        row = first_not_a_number(column)
         raise not_a_number(place(row), name, column[row].as_py()) from None
     values: Array = floats.to_numpy(zero_copy_only=False)
     return values
+
+
+def first_not_a_number(column: pa.Array) -> int:
+    return bisect_left(range(len(column)), True, key=lambda last: not casts(column[: last + 1], pa.float64()))
 
 
 def casts(column: pa.Array, kind: pa.DataType) -> bool:

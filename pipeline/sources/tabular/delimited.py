@@ -1,4 +1,4 @@
-"""CSV and TSV. Text has no random access, so PyArrow streams it once into scratch."""
+"""CSV and TSV. Text can only be read from start to end, so it is copied once into scratch."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,58 +8,52 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from pipeline.core.location import Location
 from pipeline.errors import InputError, listing
 from pipeline.sources.source import Request, Source
-from pipeline.sources.tabular.batches import Place, casts, fill, not_a_number
+from pipeline.sources.tabular.batches import Place, casts
 from pipeline.sources.tabular.columns import Roles, assign_roles, check_alike
-from pipeline.sources.tabular.dialect import GAPS, Dialect, not_utf8, opened, ragged_remedy, read_dialect
-from pipeline.sources.tabular.staging import Batch, Staging
+from pipeline.sources.tabular.dialect import Dialect, read_dialect
+from pipeline.sources.tabular.doubts import judge_last_row
+from pipeline.sources.tabular.parsing import parsed, work_bytes
+from pipeline.sources.tabular.staging import Batch, Findings, Staging
+from pipeline.sources.tabular.text import WHITESPACE
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 1_000_000, 4_000_000  # bytes of text, unless a line is longer
-_BLOCKS_HELD = 70  # Arrow reads 32 blocks ahead, and single digits grow twelvefold on their way to float64
-_COLUMN_BYTES = 5_000  # what Arrow holds for each column while it parses
 _FILES_SAMPLED = 8  # for the estimate of the rows
 _LABEL_TYPES: tuple[np.dtype[Any], ...] = (np.dtype(np.int64), np.dtype(np.float64), np.dtype("M8[us]"))
-_CONVERSION = re.compile(r"column #(\d+): Row #(\d+): .*invalid value '(.*)'", re.DOTALL)
-_RAGGED = re.compile(r"Row #(\d+): Expected (\d+) columns, got (\d+): (.*)", re.DOTALL)
 
 
 def open_source(locations: Sequence[Location], request: Request) -> Source:
-    dialects = [read_dialect(location) for location in locations[:_FILES_SAMPLED]]
-    first, name = dialects[0], listing(locations, 1)
-    roles = assign_roles(first.columns, request, name).noting(*first.notes)
-    for other in dialects[1:]:
-        check_alike(roles, other.columns, request, (str(first.location), str(other.location)))
-    rows = sum(each.rows for each in dialects)
-    if len(locations) > len(dialects):
+    first, name = read_dialect(locations[0], request), listing(locations, 1)
+    roles = assign_roles(first.columns, request, name, lambda: first.first_cells).noting(*first.notes)
+    rows, work = 0, 0
+    for dialect in _dialects(locations[:_FILES_SAMPLED], first, roles):
+        rows, work = rows + dialect.rows, max(work, work_bytes(dialect))
+    if len(locations) > _FILES_SAMPLED:
         sizes = [location.fs.size(location.path) for location in locations]
-        rows = rows * sum(sizes) // sum(sizes[: len(dialects)])
-    work = _BLOCKS_HELD * max(map(_block_bytes, dialects)) + _COLUMN_BYTES * len(first.names)
-    read = partial(_all_batches, locations, roles, request)
+        rows = rows * sum(sizes) // sum(sizes[:_FILES_SAMPLED])
+    read = partial(_all_batches, locations, first, roles)
     dtypes = dict.fromkeys(roles.labels, np.dtype(object))
     return Staging(name, locations, roles, rows, read, dtypes, work, request.memory_bytes).source()
 
 
-def _block_bytes(dialect: Dialect) -> int:
-    """Each block has a cost for every column, so a wide table takes larger ones."""
-    return max(_SMALLEST_BLOCK, min(_LARGEST_BLOCK, 100 * dialect.line_bytes), 3 * dialect.line_bytes)
+def _dialects(locations: Sequence[Location], first: Dialect, roles: Roles) -> Iterator[Dialect]:
+    yield first
+    for location in locations[1:]:
+        dialect = read_dialect(location, first.file.request)
+        check_alike(roles, dialect.columns, first.file.request, (str(locations[0]), str(location)))
+        yield dialect
 
 
-def _all_batches(
-    locations: Sequence[Location], roles: Roles, request: Request, dtypes: dict[str, np.dtype[Any]]
-) -> Iterator[Batch]:
+def _all_batches(locations: Sequence[Location], first: Dialect, roles: Roles, findings: Findings) -> Iterator[Batch]:
     # A label is stored as text, and is later read as the narrowest type that every one of its cells allows.
     possible = dict.fromkeys(roles.labels, _LABEL_TYPES)
-    for location in locations:
-        dialect = read_dialect(location)
-        check_alike(roles, dialect.columns, request, (str(locations[0]), str(location)))
-        for values, labels in _batches(dialect, roles):
+    for dialect in _dialects(locations, first, roles):
+        for values, labels in _without_totals(_batches(dialect, roles), dialect.file.location.name, findings):
             possible = {name: tuple(t for t in types if _holds(t, labels[name])) for name, types in possible.items()}
             yield values, labels
-    dtypes |= {name: types[0] for name, types in possible.items() if types}
+    findings.dtypes |= {name: types[0] for name, types in possible.items() if types}
 
 
 def _holds(dtype: np.dtype[Any], text: Any) -> bool:
@@ -70,88 +64,50 @@ def _holds(dtype: np.dtype[Any], text: Any) -> bool:
     return not (lossy and pc.any(pc.match_substring_regex(text, lossy)).as_py())
 
 
+def _without_totals(batches: Iterator[Batch], name: str, findings: Findings) -> Iterator[Batch]:
+    """Each batch is held back until the next one comes, so that the file's last row can be judged."""
+    held, count, sums = None, 0, np.zeros(1)
+    for batch in batches:
+        if held:
+            yield held
+        held, count = batch, count + len(batch[0])
+        with np.errstate(all="ignore"):
+            added = np.einsum("ij->j", batch[0])  # faster than sum in a narrow table
+            sums = sums + (np.nansum(batch[0], axis=0) if np.isnan(added).any() else added)
+    if held:
+        values, labels = held
+        with np.errstate(all="ignore"):
+            last_labels = [each[-1].as_py() for each in labels.values()]
+            is_total, doubt = judge_last_row(values[-1], sums - values[-1], count - 1, last_labels, name)
+        findings.doubts += [doubt] * bool(doubt)
+        yield (values[:-1], {key: each[:-1] for key, each in labels.items()}) if is_total else held
+
+
 def _batches(dialect: Dialect, roles: Roles) -> Iterator[Batch]:
+    """None of them is empty."""
     spare = [name for name in dialect.names if name not in dialect.columns]
     swallowed = _swallowed_row(dialect, roles)
-    for batch, place in _parsed(dialect, roles, spare):
+    for values, texts, place in parsed(dialect, roles, [*roles.labels, *spare]):
         for name in spare:
-            if (row := pc.index(pc.not_equal(batch[name], ""), True).as_py()) >= 0:
+            if (row := pc.index(pc.not_equal(pc.utf8_trim_whitespace(texts[name]), ""), True).as_py()) >= 0:
                 raise InputError(f"{place(row)} has a value in a column without a heading. Give that column one.")
-        labels = {name: _label(batch[name], swallowed, place) for name in roles.labels}
-        for name, width in roles.features.items():
-            if width:
-                batch = batch.set_column(batch.schema.get_field_index(name), name, _lists(batch[name]))
-        values = np.empty((len(batch), roles.width), roles.dtype)
-        fill(batch, roles.features, values, place)
+        labels = {name: _label(texts[name], swallowed, place) for name in roles.labels}
         if np.isnan(values[:, 0]).any():  # a row without any number or label is no sample
             kept = reduce(np.logical_or, (each.is_valid() for each in labels.values()), ~np.isnan(values).all(axis=1))
-            values, labels = values[kept], {name: each.filter(kept) for name, each in labels.items()}
-        yield values, labels
-
-
-def _place(location: Location, passed_over: Sequence[int], first: int, row: int) -> str:
-    number = first + row
-    for skipped in passed_over:
-        number += skipped <= number
-    return f"{location}, row {number:,}"
-
-
-def _parsed(dialect: Dialect, roles: Roles, spare: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, Place]]:
-    passed_over: list[int] = []
-
-    def odd_row(row: Any) -> str:
-        if row.text.strip(f' \t\x1a"{dialect.delimiter}') and not row.text.startswith("#"):
-            return "error"
-        passed_over.append(row.number)
-        return "skip"
-
-    types = {name: pa.string() if width else pa.float64() for name, width in roles.features.items()}
-    types |= dict.fromkeys([*roles.labels, *spare], pa.string())
-    # Empty lines count as rows, so that a row's number is the one that a spreadsheet shows.
-    parsing = pyarrow.csv.ParseOptions(
-        delimiter=dialect.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
-    )
-    reading = pyarrow.csv.ReadOptions(
-        use_threads=False, block_size=_block_bytes(dialect), skip_rows=dialect.skipped_lines, column_names=dialect.names
-    )
-    converting = pyarrow.csv.ConvertOptions(
-        column_types=types,
-        null_values=[*GAPS, *(f" {gap}" for gap in GAPS)],
-        decimal_point=dialect.decimal,
-        include_columns=list(types),
-        include_missing_columns=True,
-    )
-    first = dialect.skipped_lines + 1
-    with opened(dialect.location) as (_, stream):
-        try:
-            for batch in pyarrow.csv.open_csv(stream, reading, parsing, converting):
-                yield batch, partial(_place, dialect.location, passed_over, first)
-                first += len(batch)
-        except pa.ArrowInvalid as error:
-            raise _explained(str(error), dialect) from None
-
-
-def _explained(message: str, dialect: Dialect) -> InputError:
-    location = dialect.location
-    if "UTF8" in message:
-        return not_utf8(location)
-    if found := _CONVERSION.search(message):
-        return not_a_number(f"{location}, row {int(found[2]):,}", dialect.names[int(found[1])], found[3])
-    if found := _RAGGED.search(message):
-        return InputError(
-            f"{location}, row {int(found[1]):,} has {found[3]} cells instead of {found[2]}: {found[4][:60]!r}. "
-            + ragged_remedy(dialect.delimiter, "Mend or remove that row, and quote any text that holds the delimiter.")
-        )
-    return InputError(f"Cannot read {location}: {message[:200]}. Check for a quote that is never closed.")
+            if kept.any():
+                yield values[kept], {name: each.filter(kept) for name, each in labels.items()}
+        elif len(values):
+            yield values, labels
 
 
 def _swallowed_row(dialect: Dialect, roles: Roles) -> str:
     """A pattern that finds a whole row inside one cell. That happens when a quote is never closed."""
-    delimiter = re.escape(dialect.delimiter)
+    delimiter = re.escape(" " if dialect.delimiter == WHITESPACE else dialect.delimiter)
     cells = [
         r"[-+]?\.?\d[-+.,\deE]*" if name in roles.features else rf"[^{delimiter}\n]*" for name in dialect.names[:8]
     ]
-    return rf"[\n\r]{delimiter.join(cells)}({delimiter}|[\n\r]|$)"
+    between = " +" if dialect.delimiter == WHITESPACE else delimiter
+    return rf"[\n\r]{between.join(cells)}({delimiter}|[\n\r]|$)"
 
 
 def _label(text: pa.Array, swallowed: str, place: Place) -> pa.Array:
@@ -159,9 +115,3 @@ def _label(text: pa.Array, swallowed: str, place: Place) -> pa.Array:
         raise InputError(f"{place(row)} opens a quote that takes in the rows below it. Close or remove that quote.")
     text = pc.utf8_trim_whitespace(text)
     return pc.if_else(pc.equal(text, ""), None, text)
-
-
-def _lists(text: pa.Array) -> pa.Array:
-    """Cells such as `[0.1, 0.2]`, as lists of their numbers' text."""
-    text = pc.if_else(pc.is_in(text, pa.array(GAPS)), None, text)
-    return pc.ascii_split_whitespace(pc.ascii_trim(pc.replace_substring(text, ",", " "), "[] \r\n"))

@@ -9,12 +9,13 @@ import pyarrow as pa
 
 from pipeline.core.boxes import Axis
 from pipeline.sources.source import ReadCost, Request, Source
-from pipeline.sources.tabular.batches import describe, label_dtype
+from pipeline.sources.tabular.batches import describe, first_cells, label_dtype
 from pipeline.sources.tabular.columns import assign_roles, distinct
+from pipeline.sources.tabular.doubts import check_last_labels
 from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, RowReader, Rows, batch_rows, table_source
 
 _NAME = "the table"
-_HEAD = 1000  # rows
+_HEAD, _LONG_HEAD = 1000, 8192  # rows that tell a column's kind, and whether the table is in the long form
 
 
 class _HeldRows(Rows):
@@ -36,13 +37,16 @@ def from_frame(data: Any, request: Request) -> Source:
         table = table.rename_columns(distinct(table.column_names))
     columns = describe(table.schema, lambda name: table[name][:_HEAD].combine_chunks(), index)
     columns |= {name: columns[name]._replace(numeric=True) for name in mixed}
-    roles = assign_roles(columns, request, _NAME)
+    roles = assign_roles(columns, request, _NAME, partial(first_cells, columns, table[:_LONG_HEAD].select))
+    if len(table):
+        check_last_labels((table[name][-1].as_py() for name in roles.labels if columns[name].text_bytes), _NAME)
     rows = _HeldRows(table.select(list(roles.features)), batch_rows(roles))
     reader = RowReader(rows, roles, ReadCost(4 * BATCH_BYTES, 0, ARROW_BYTES, 6e-10))
     labels = {}
     for name in roles.labels:  # each apart, so that a task is sent only the column that it reads
         dtype = label_dtype(table[name].type, table[name].null_count > 0)
-        labels[name] = partial(_HeldRows(table.select([name]), len(table)).labels, name, dtype), dtype
+        size = max(columns[name].text_bytes, table[name].nbytes // max(1, len(table)))
+        labels[name] = _HeldRows(table.select([name]), len(table)).labels(name, dtype, size)
     return table_source(_NAME, roles, rows.groups, reader, labels)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,13 +16,36 @@ from pipeline.sources.annotations import lazy_labels
 from pipeline.sources.arrays import UNNAMED
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.sources.tabular.batches import as_labels, fill
-from pipeline.sources.tabular.columns import FEATURE, SAMPLE, Roles
+from pipeline.sources.tabular.columns import FEATURE, SAMPLE, Roles, is_row_names
 
 ARROW_BYTES = 60_000_000  # PyArrow's code, and the memory that its allocator keeps after use
 REMOTE_BYTES = 70_000_000  # the client of an object store
 BATCH_BYTES = 4_000_000
 
-Labels = tuple[Callable[[int, int], Array], np.dtype[Any]]  # a column's reader, from a start to a stop row; its type
+_SHORT_TEXT = 100  # bytes; the planner's usual allowance for a label covers this much
+
+
+class Labels(NamedTuple):
+    read: Callable[[int, int], Array]  # from a start row to a stop row
+    dtype: np.dtype[Any]
+    text_bytes: int = 0  # of one label
+
+
+def text_bytes(rows: Sequence[int], sizes: Sequence[int]) -> int:
+    """The bytes to allow for one label, given the rows and bytes of each piece of its column.
+
+    This is the mean over the heaviest stretch, which is made long enough that one huge cell does not decide it.
+    """
+    row_ends, size_ends = np.cumsum([0, *rows]), np.cumsum([0, *sizes])
+    stops = size_ends.searchsorted(size_ends + max(sizes) + 2 * BATCH_BYTES)
+    starts = np.flatnonzero(stops < len(size_ends))
+    means = (size_ends[stops[starts]] - size_ends[starts]) / (row_ends[stops[starts]] - row_ends[starts])
+    return int(means.max(initial=size_ends[-1] / row_ends[-1]))
+
+
+def label_rows(size: int) -> int:
+    """How many labels of this size to decode at once."""
+    return max(1, min(16_384, BATCH_BYTES // max(1, size)))
 
 
 def open_file(location: Location, cache_type: str = "none", **options: Any) -> Any:
@@ -63,8 +86,11 @@ class Rows(ABC):
                     break
                 start += len(batch)
 
-    def labels(self, column: str, dtype: np.dtype[Any], start: int, stop: int) -> Array:
-        batches = self.picked(slice(start, stop), [column], 16_384)
+    def labels(self, column: str, dtype: np.dtype[Any], size: int) -> Labels:
+        return Labels(partial(self._read_labels, column, dtype, label_rows(size)), dtype, size)
+
+    def _read_labels(self, column: str, dtype: np.dtype[Any], size: int, start: int, stop: int) -> Array:
+        batches = self.picked(slice(start, stop), [column], size)
         return np.concatenate([as_labels(batch[column], dtype) for batch, _ in batches])
 
 
@@ -96,8 +122,14 @@ def table_source(
     name: str, roles: Roles, groups: Axis, reader: Reader, labels: Mapping[str, Labels], files: Sequence[Location] = ()
 ) -> Source:
     chunks = Grid((groups, Axis.regular(roles.width, roles.width)))
-    coords = {FEATURE: xr.Variable(FEATURE, np.array(roles.feature_names, object))}
-    for column, (read, dtype) in labels.items():
-        coords[roles.labels[column]] = lazy_labels(SAMPLE, read, groups.size, dtype)
-    field = Field(UNNAMED, (SAMPLE, FEATURE), chunks, roles.dtype, reader)
+    rows, columns = (FEATURE, SAMPLE) if roles.transposed else (SAMPLE, FEATURE)
+    coords = {columns: xr.Variable(columns, np.array(roles.feature_names, object))}
+    for column, (read, dtype, size) in labels.items():
+        long = size if dtype.kind == "O" and size > _SHORT_TEXT else 0
+        coords[roles.labels[column]] = lazy_labels(rows, read, groups.size, dtype, long)
+    if roles.row_names is not None and roles.row_names in labels:
+        coords[FEATURE] = coords[roles.labels[roles.row_names]]
+        if is_row_names(roles.row_names):  # it has no name of its own to be kept under
+            del coords[roles.labels[roles.row_names]]
+    field = Field(UNNAMED, (rows, columns), chunks, roles.dtype, reader)
     return Source(name, {UNNAMED: field}, coords, "table", tuple(files), sample_dims=(SAMPLE,), notes=roles.notes)

@@ -2,7 +2,7 @@
 
 values     the features as raw numbers, row after row
 labels     the other columns, as an Arrow file
-complete   the batches' lengths and the labels' types; written last, so that a rerun can trust the other two
+complete   the batches' lengths and what was found on the way; written last, so that a rerun can trust the rest
 """
 
 import json
@@ -10,7 +10,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +26,38 @@ from pipeline.errors import InputError, ResourceError, StorageError
 from pipeline.sources.source import ReadCost, Reader, Source
 from pipeline.sources.tabular.batches import arrow_type, as_labels
 from pipeline.sources.tabular.columns import Roles
-from pipeline.sources.tabular.rows import ARROW_BYTES, BATCH_BYTES, REMOTE_BYTES, open_file, table_source
+from pipeline.sources.tabular.doubts import warn
+from pipeline.sources.tabular.rows import (
+    ARROW_BYTES,
+    BATCH_BYTES,
+    REMOTE_BYTES,
+    Labels,
+    open_file,
+    table_source,
+    text_bytes,
+)
 
 BASE_BYTES = PROCESS_BYTES + ARROW_BYTES
 _PROGRESS_STEPS = 100
 
 Batch = tuple[Array, Mapping[str, pa.Array]]  # the features and the labels of some rows
+
+
+@dataclass
+class Findings:
+    """What shows only once all of a table has been read."""
+
+    dtypes: dict[str, np.dtype[Any]]  # of the labels
+    doubts: list[str] = field(default_factory=list)
+
+
+def check_memory(what: str, work_bytes: int, limit: int | None) -> None:
+    needed = math.ceil((BASE_BYTES + work_bytes) / 1e7) * 10**7
+    if limit and needed > limit:
+        raise ResourceError(
+            f"Reading {what} needs a memory_limit of at least {format_bytes(needed)}, and the limit is "
+            f"{format_bytes(limit)}. Raise memory_limit."
+        )
 
 
 @dataclass(frozen=True)
@@ -40,8 +66,7 @@ class Staging:
     files: Sequence[Location]
     roles: Roles
     rows: int  # an estimate
-    # Yields the batches. It is given the labels' types to amend, since text shows its type only once all is read.
-    read: Callable[[dict[str, np.dtype[Any]]], Iterator[Batch]]
+    read: Callable[[Findings], Iterator[Batch]]  # yields the batches, and amends the findings
     dtypes: Mapping[str, np.dtype[Any]]  # of the labels, as far as known
     work_bytes: int
     memory_bytes: int | None
@@ -49,7 +74,7 @@ class Staging:
     def source(self) -> Source:
         """The table before it is copied: enough for a plan, but nothing can be read from it."""
         reader, rows = _Values(self.files[0], self.roles), Axis.regular(self.rows, 1)
-        labels = {name: (_unread, dtype) for name, dtype in self.dtypes.items()}
+        labels = {name: Labels(_unread, dtype) for name, dtype in self.dtypes.items()}
         return replace(table_source(self.name, self.roles, rows, reader, labels, self.files), stage=self.stage)
 
     def stage(self, folder: Location) -> Source:
@@ -57,29 +82,26 @@ class Staging:
             state = self._kept(folder) or self._write(folder)
         batches = Axis.of_lengths(state["lengths"])
         reader, rows = _Values(folder / "values", self.roles), Axis.regular(batches.size, 1)
-        labels = {
-            name: (partial(_read_labels, folder / "labels", batches, number, np.dtype(dtype)), np.dtype(dtype))
-            for number, (name, dtype) in enumerate(state["labels"].items())
-        }
-        source = table_source(self.name, self.roles, rows, reader, labels, [folder])
+        labels = {}
+        for number, (name, (kind, size)) in enumerate(state["labels"].items()):
+            dtype = np.dtype(kind)
+            labels[name] = Labels(partial(_read_labels, folder / "labels", batches, number, dtype), dtype, size)
+        for doubt in state["doubts"][:3]:
+            warn(f"{doubt}.")
+        source = table_source(self.name, self.roles.noting(*state["doubts"][:3]), rows, reader, labels, [folder])
         # The selection tells these checkpoints from those of the same Parquet file when it is read in place.
         return replace(source, origin=tuple(self.files), selection="staged")
 
     def _kept(self, folder: Location) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
             state: dict[str, Any] = json.loads((folder / "complete").read())
-            if state["sizes"] == _sizes(folder) and "lengths" in state:
+            if state["sizes"] == _sizes(folder) and "doubts" in state:
                 log.info("Resuming with the copy of %s in scratch", self.name)
                 return state
         return None
 
     def _check_room(self, folder: Location) -> None:
-        needed = math.ceil((BASE_BYTES + self.work_bytes) / 1e7) * 10**7
-        if self.memory_bytes and needed > self.memory_bytes:
-            raise ResourceError(
-                f"Reading {self.name} needs a memory_limit of at least {format_bytes(needed)}, and the limit is "
-                f"{format_bytes(self.memory_bytes)}. Raise memory_limit."
-            )
+        check_memory(self.name, self.work_bytes, self.memory_bytes)
         folder.remove()
         if folder.is_local:
             size = self.rows * self.roles.width * self.roles.dtype.itemsize
@@ -92,17 +114,21 @@ class Staging:
 
     def _write(self, folder: Location) -> dict[str, Any]:
         self._check_room(folder)
-        lengths, rows, steps, dtypes = [], 0, 0, dict(self.dtypes)
-        schema = pa.schema({name: arrow_type(each) for name, each in dtypes.items()})
+        lengths, rows, steps, findings = [], 0, 0, Findings(dict(self.dtypes))
+        sizes: dict[str, list[int]] = {name: [] for name in self.dtypes}
+        schema = pa.schema({name: arrow_type(each) for name, each in self.dtypes.items()})
         with (
             display.get()("Reading the table", _PROGRESS_STEPS) as advance,
             (folder / "values").writing() as value_file,
             (folder / "labels").writing() as label_file,
             pa.ipc.new_file(label_file, schema) as label_writer,
         ):
-            for values, labels in filter(lambda batch: len(batch[0]), self.read(dtypes)):
+            for values, labels in filter(lambda batch: len(batch[0]), self.read(findings)):
                 value_file.write(values.reshape(-1).view(np.uint8).data)
-                label_writer.write(pa.record_batch([labels[each.name].cast(each.type) for each in schema], schema))
+                batch = pa.record_batch([labels[each.name].cast(each.type) for each in schema], schema)
+                label_writer.write(batch)
+                for name, each in sizes.items():
+                    each.append(batch[name].nbytes)
                 lengths.append(len(values))
                 rows += len(values)
                 while steps < min(_PROGRESS_STEPS, _PROGRESS_STEPS * rows // self.rows):
@@ -111,7 +137,8 @@ class Staging:
         pa.default_memory_pool().release_unused()
         if not rows:
             raise InputError(f"There are no samples in {self.name}.")
-        state = {"lengths": lengths, "labels": {k: each.str for k, each in dtypes.items()}, "sizes": _sizes(folder)}
+        kinds = {name: (each.str, text_bytes(lengths, sizes[name])) for name, each in findings.dtypes.items()}
+        state = {"lengths": lengths, "labels": kinds, "doubts": findings.doubts, "sizes": _sizes(folder)}
         (folder / "complete").write(json.dumps(state).encode())
         return state
 
