@@ -44,9 +44,9 @@ def read_dialect(location: Location, request: Request) -> Dialect:
     file = TextFile(location, request)
     lines, share = file.head()
     delimiter = request.delimiter or _delimiter(lines)
-    for number, line in enumerate(lines, 1):  # counted first, since millions of cells take long to split
-        if len(line) > _SAMPLE_CHARACTERS:
-            file.check_size(number, len(line), _count_cells(line, delimiter))
+    longest = max(lines, key=len, default="")
+    # The cells are counted first, since millions of them would take long to split.
+    file.check_size(lines.index(longest) + 1 if lines else 0, len(longest), _count_cells(longest, delimiter))
     stripped = (Row(line, [cell.strip() for cell in cells]) for line, cells in file.rows(lines, delimiter))
     if not (rows := [row for row in stripped if any(row.cells)]):
         raise InputError(f"There are no samples in {location}.")
@@ -75,8 +75,8 @@ def read_dialect(location: Location, request: Request) -> Dialect:
             first_cells |= {name: cells} if width <= MOST_LONG_COLUMNS else {}
     decimal = request.decimal or _decimal(numbers, delimiter, location)
     skipped = rows[header.body - 1].line if header.body else 0
-    longest, count = max(len(line.encode()) for line in lines), max(1, round(len(body) / share))
-    return Dialect(file, delimiter, decimal, skipped, tuple(names), columns, first_cells, longest, count, tuple(notes))
+    size, count = len(longest.encode()), max(1, round(len(body) / share))
+    return Dialect(file, delimiter, decimal, skipped, tuple(names), columns, first_cells, size, count, tuple(notes))
 
 
 def _count_cells(line: str, delimiter: str) -> int:

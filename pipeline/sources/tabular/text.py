@@ -69,19 +69,22 @@ class TextFile:
             for line in self.lines(stream):
                 if "\0" in line:
                     raise self.wrong_encoding()
-                self.check_size(len(head) + 1, len(line))
+                self._check_length(len(head) + 1, len(line))
                 head.append(line)
                 size += len(line)
                 if size > _HEAD_CHARACTERS and len(head) >= (_USUAL_LINES if size < _LONGEST_HEAD else _FEWEST_LINES):
                     return head, file.tell() / self.location.fs.size(self.location.path)
         return head, 1.0
 
-    def check_size(self, row: int, characters: int, columns: int = 0) -> None:
+    def _check_length(self, row: int, characters: int) -> None:
         if characters > LONGEST_ROW:
             raise InputError(
                 f"{self.location}, row {row:,} is longer than the limit of {LONGEST_ROW:,} characters. Check for a "
                 "quote that is never closed, or save the table as Parquet."
             )
+
+    def check_size(self, row: int, characters: int, columns: int = 0) -> None:
+        self._check_length(row, characters)
         if columns > MOST_COLUMNS:
             raise InputError(
                 f"{self.location} has {columns:,} columns, and the limit for a text table is {MOST_COLUMNS:,}. "
