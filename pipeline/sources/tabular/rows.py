@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xarray as xr
 
-from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact, compose
 from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.sources.annotations import lazy_labels
@@ -75,16 +75,17 @@ class Rows(ABC):
     def picked(self, rows: Positions, columns: Sequence[str], size: int) -> Iterator[tuple[pa.RecordBatch, Positions]]:
         """Batches that hold just these rows, each with its rows' places among `rows`."""
         for group, within, target in self.groups.split(rows):
-            order = np.argsort(np.r_[within], kind="stable")
-            wanted, places, start = np.r_[within][order], np.r_[target][order], 0
+            last, start = within.stop - 1 if isinstance(within, slice) else within.max(), 0
             for batch in self.batches(group, columns, size):
-                low, high = wanted.searchsorted([start, start + len(batch)])
-                if high > low:
-                    own = compact(wanted[low:high] - start)
-                    yield batch[own] if isinstance(own, slice) else batch.take(own), compact(places[low:high])
-                if high == len(wanted):
+                if isinstance(within, slice):
+                    low, high = max(within.start, start), min(within.stop, start + len(batch))
+                    if high > low:
+                        places = compose(target, slice(low - within.start, high - within.start))
+                        yield batch[low - start : high - start], places
+                elif len(inside := np.flatnonzero((within >= start) & (within < start + len(batch)))):
+                    yield batch.take(within[inside] - start), compose(target, compact(inside))
+                if (start := start + len(batch)) > last:
                     break
-                start += len(batch)
 
     def labels(self, column: str, dtype: np.dtype[Any], size: int) -> Labels:
         return Labels(partial(self._read_labels, column, dtype, label_rows(size)), dtype, size)
