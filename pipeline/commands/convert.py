@@ -18,7 +18,7 @@ from pipeline.runtime.copying import copying
 from pipeline.runtime.datasets import Output, label_footprint
 from pipeline.runtime.jobs import LARGEST_BLOCK, Part
 from pipeline.settings import Settings
-from pipeline.sources import open_input
+from pipeline.sources import open_input, stated
 from pipeline.sources.source import Source
 from pipeline.store.result import open_result
 
@@ -34,7 +34,7 @@ def convert(settings: Settings) -> xr.Dataset | str:
     with storage_errors():
         if location is None or (location.exists() and not (location / "zarr.json").exists()):
             raise SettingsError("Only the scores of a result convert to a table. For data, end the output in .zarr.")
-    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)]:
+    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)] + stated(settings):
         raise SettingsError(f"The setting {given[0]!r} does not apply to a result, whose scores are written whole.")
     return str(Export(settings, open_result(location)).run())
 

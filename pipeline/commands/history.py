@@ -42,8 +42,8 @@ def seen_after(parent: Result | None, data: Data, session: Session, rules: Mappi
     if source.kind == "table" and len(dims) == 1:
         return _with_rows(seen, session, dims[0], rules)
     if not any(labels.values()):
-        mark = (0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} {source.selection}".encode()))
-        if session.fingerprint and mark in map(tuple, seen.inputs):
+        mark = (0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} {source.selection}".encode()))
+        if _stamp(session) and mark in map(tuple, seen.inputs):
             raise InputError(f"The model already holds the samples of {source.name}.")
         return seen._replace(inputs=[*seen.inputs, mark])
     hashes = {dim: _hashes(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
@@ -62,20 +62,25 @@ def seen_after(parent: Result | None, data: Data, session: Session, rules: Mappi
     return Seen(np.concatenate([seen.hashes, *hashes.values()]), [*seen.batches, batch], seen.inputs)
 
 
+def _stamp(session: Session) -> str:
+    """The part of the fingerprint that stays the same when the input is moved."""
+    return (session.fingerprint or "").partition("-")[0]
+
+
 def _with_rows(seen: Seen, session: Session, dim: str, rules: Mapping[str, Any]) -> Seen:
     """A table's rows are known by their numbers within its files. A batch without numbers holds all of them."""
     source, files = session.source, session.given.files
-    rows, key = np.zeros(0, np.uint64), f"rows of {session.fingerprint}"
+    rows, key = np.zeros(0, np.uint64), f"rows of {_stamp(session)}"
     if rules := {name: rule for name, rule in rules.items() if is_over(name, source, [dim])}:
         numbered = replace(source, coords={**source.coords, key: xr.Variable(dim, np.arange(source.sizes[dim]))})
         rows = np.ravel(select(numbered, rules).coords[key].to_numpy()).astype(np.uint64)
-    earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and session.fingerprint]
+    earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and _stamp(session)]
     if any(not len(rows) or not len(each) or np.isin(rows, each).any() for each in earlier):
         raise InputError(f"The model has already seen rows of {source.name}. Give only new ones, or select them.")
     inputs = list(seen.inputs)
     if not earlier and not any(file.fs.isdir(file.path) for file in files):
         inputs += [_new_file(file, seen) for file in files]
-    elif [0, xxhash.xxh3_64_hexdigest(f"{session.fingerprint} ".encode())] in map(list, inputs):  # by an older release
+    elif [0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} ".encode())] in map(list, inputs):  # by an older release
         raise InputError(f"The model already holds the samples of {source.name}.")
     batch = {key: (len(seen.hashes), len(seen.hashes) + len(rows))}
     return Seen(np.concatenate([seen.hashes, rows]), [*seen.batches, batch], inputs)

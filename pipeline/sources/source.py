@@ -162,6 +162,13 @@ class Request:
     features: tuple[str, ...] | None = None  # of the fitted table, when its columns are wanted again
     scale: str = "none"  # under "binomial" a negative genotype is a gap, so calls can stay int8
     memory_bytes: int | None = None  # the user's limit, which staging must keep to
+    # How a table is written. In a transform these are the fit's, but for those that `stated` names.
+    header: int | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    transpose: bool = False
+    stated: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -179,6 +186,7 @@ class Source:
     # For a format without random access: copies the data into a scratch folder and opens the copy.
     # Until then the number of samples is an estimate, and nothing can be read.
     stage: Callable[[Location], "Source"] | None = None
+    reading: str = ""  # the settings that say how a table is written; they are part of the fingerprint
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -208,7 +216,7 @@ class Source:
         """
         if not self.files or any(each.is_web for each in self.files):  # a web server lists nothing
             return None
-        stamps, identity = 0, _hash(repr([str(each) for each in (*self.origin, *self.files)]))
+        stamps, identity = 0, _hash(repr([str(each) for each in (*self.origin, *self.files, self.reading)]))
         # A sum is the same in any order, so millions of file names need not be held and sorted.
         for number, location in enumerate(self.files):
             metadata: list[str] = []
