@@ -114,8 +114,9 @@ class ZarrReader(Reader):
     def _decoded_bytes(self, number: int) -> int:
         """From the chunk's header if that tells, since decoding it might already pass the memory limit."""
         metadata: Any = self.array.metadata
+        compressors: Any = self.array.compressors
         if not self.array.shards:
-            codecs = [c.codec_id if metadata.zarr_format == 2 else c.to_dict()["name"] for c in self.array.compressors]
+            codecs = [c.codec_id if metadata.zarr_format == 2 else c.to_dict()["name"] for c in compressors]
             stored = next(self._fetch(iter([metadata.encode_chunk_key(self.chunks.place(number))])))
             if stored is None or not codecs:
                 return 0 if stored is None else int(stored.size)
