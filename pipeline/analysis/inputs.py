@@ -10,7 +10,7 @@ from pipeline.core.boxes import Array, Grid
 from pipeline.errors import InputError, listing
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.layout import Data, arrange
-from pipeline.labels.selection import are_dates
+from pipeline.labels.selection import are_dates, is_longitude
 from pipeline.session import scratch_until_exit
 from pipeline.settings import Settings
 from pipeline.sources import open_input
@@ -59,7 +59,10 @@ def readable(source: Source, settings: Settings) -> Source:
 def arranged(source: Source, result: Result, settings: Settings) -> Data:
     """The fitted samples and features, with the result's own order of dimensions."""
     source = readable(source, settings)
-    data = conform(source, result, settings).data if is_updated(result) else arrange(source, result.settings)
+    fitted = result.settings.model_copy(update={"sample_dims": result.sample_dims})
+    if source.kind != "table" and result.variables.keys() <= source.fields.keys():  # the defaults may have changed
+        fitted = fitted.model_copy(update={"variables": tuple(result.variables)})
+    data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted)
     found = {field.name: field for field in data.layout.fields}
     if found.keys() != result.variables.keys():
         raise InputError(f"The fit had the variables {listing(result.variables)}, but the input has {listing(found)}.")
@@ -101,6 +104,8 @@ def same_labels(stored: xr.Variable, given: xr.Variable | None) -> bool:
     given, grid = given.transpose(*stored.dims), Grid.of_cells(stored.shape, _LABELS_AT_ONCE)
     for box in map(grid.box, range(grid.count)):
         first, second = (_comparable(each[box], stored.dtype != given.dtype) for each in (stored, given))
+        if stored.ndim == 1 and is_longitude(str(stored.dims[0]), stored) and second.dtype.kind in "iuf":
+            second = np.where(np.abs(np.abs(first - second) - 360) < 1e-4, first, second)  # -30 is 330
         if not np.array_equal(first, second, equal_nan=first.dtype.kind in "fmM" and second.dtype.kind in "fmM"):
             return False
     return True

@@ -8,6 +8,7 @@ import xarray as xr
 from pipeline.core.boxes import Array
 from pipeline.core.names import MODE
 from pipeline.errors import SettingsError, listing
+from pipeline.sources.cf import time_dim
 from pipeline.store.result import Result, for_users
 
 
@@ -46,12 +47,12 @@ def north(result: Result, effective_samples: float | str | None = None) -> xr.Da
 def _lag_one(result: Result) -> Array:
     """The correlation of each mode's scores with those one step later."""
     dims = result.sample_dims
-    if "scores" not in result.dataset or (len(dims) > 1 and "time" not in dims):
+    along = dims[0] if len(dims) == 1 else time_dim(dims, result.labels(dims))
+    if "scores" not in result.dataset or along is None:
         raise SettingsError(
             f"effective_samples='auto' needs scores along time or along one dimension, not ({listing(dims)}). "
             "Give a number, or fit with scores: true."
         )
-    along = "time" if "time" in dims else dims[0]
     scores = for_users(xr.Dataset({"scores": result.dataset["scores"].variable}))["scores"].astype(float)
     anomalies = scores - scores.mean(dims).compute()
     products = (anomalies * anomalies.shift({along: 1})).fillna(0)

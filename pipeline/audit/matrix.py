@@ -20,11 +20,13 @@ from pipeline.core import memory
 from pipeline.core.boxes import Array
 from pipeline.core.names import MODE, STATE
 from pipeline.errors import InputError
+from pipeline.labels.design import Dates, as_fitted, dates_of
 from pipeline.labels.layout import Data
-from pipeline.labels.selection import are_dates, labels_for, positions_of
+from pipeline.labels.selection import labels_for, positions_of
 from pipeline.runtime.threads import ThreadRuntime
 from pipeline.settings import Settings
 from pipeline.sources.arrays import field_of
+from pipeline.sources.cf import time_dim
 from pipeline.store.result import Result
 
 SPARE_COLUMNS = 12  # of the audit's search for a missed mode
@@ -34,7 +36,7 @@ _CALENDAR_DAYS = {"360_day": 360, "noleap": 365, "365_day": 365, "all_leap": 366
 
 class Prepared:
     def __init__(self, result: Result, data: Data) -> None:
-        self.result, self.data, self.settings = result, data, result.settings
+        self.result, self.data, self.settings = result, as_fitted(data, result.info("regression")), result.settings
         self.groups = len(result.info("regression")["groups"]) if self.settings.anomalies else 1
         self.width = max(result.dataset.sizes[MODE], SPARE_COLUMNS)
         self.blocks = Blocks(data.layout, max(self.width, self.groups))
@@ -96,24 +98,24 @@ class Prepared:
         if not key:
             return np.broadcast_to(0, len(self.raw))
         own = self.data.labels(self.data.layout.sample_dims)
-        if key not in own and key.rpartition(".")[0] not in own:
-            key = f"{self._dates}.{key}"
-        labels = labels_for(self.data.source, key, "anomalies")
+        if key not in own and "." not in key and self._dates:
+            labels = getattr(xr.DataArray(self._dates[1]).dt, key).variable
+        else:
+            labels = labels_for(self.data.source, key, "anomalies")
         values = labels.to_numpy()
         found, numbers = np.unique(values if values.dtype.kind in "biuf" else values.astype(str), return_inverse=True)
         known = self.result.info("regression")["groups"]
         if found.tolist() != known:
             raise InputError(f"The input's groups of {key!r} are not those of the fit. Give the same input.")
-        return self.blocks.sample_values(xr.Variable(labels.dims, numbers))
+        return self.blocks.sample_values(xr.Variable(labels.dims, numbers.reshape(labels.shape)))
 
     @cached_property
     def in_base(self) -> Array:
-        if not self.settings.base_period:
+        if not (self.settings.base_period and self._dates):
             return np.broadcast_to(True, len(self.raw))
-        name, (start, stop) = str(self._dates), self.settings.base_period
-        dates = self.data.source.coords[name].compute()
-        inside = np.isin(np.arange(dates.size), positions_of(name, dates, {"start": start, "stop": stop}))
-        return self.blocks.sample_values(xr.Variable(dates.dims, inside))
+        (name, dates), (start, stop) = self._dates, self.settings.base_period
+        inside = positions_of(name, xr.Variable("_", dates.values.ravel()), {"start": start, "stop": stop})
+        return self.blocks.sample_values(dates.copy(data=np.isin(np.arange(dates.size), inside).reshape(dates.shape)))
 
     @cached_property
     def time(self) -> Array:
@@ -122,24 +124,23 @@ class Prepared:
             return np.broadcast_to(0.0, len(self.raw))
         layout, coords = self.data.layout, self.data.source.coords
         if self._dates:
-            (dim,), dates = coords[self._dates].dims, coords[self._dates].to_numpy()
+            dims, dates = self._dates[1].dims, self._dates[1].to_numpy()
             if dates.dtype.kind == "M":
                 time = (dates - np.datetime64(0, "s")) / np.timedelta64(1, "D") / 365.2425
             else:
-                epoch = dates[0].replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
-                days = np.array([(each - epoch).total_seconds() / 86400 for each in dates])
+                epoch = dates.flat[0].replace(year=1970, month=1, day=1, hour=0, minute=0, second=0, microsecond=0)
+                days = np.array([(each - epoch).total_seconds() / 86400 for each in dates.flat]).reshape(dates.shape)
                 time = days / _CALENDAR_DAYS.get(epoch.calendar, 365.2425)
         else:
-            dim = layout.sample_dims[0] if len(layout.sample_dims) == 1 else "time"
+            dim = time_dim(layout.sample_dims, coords) or layout.sample_dims[0]
+            dims = (dim,)
             numeric = dim in coords and coords[dim].dtype.kind in "iuf"
             time = coords[dim].to_numpy().astype(float) if numeric else np.arange(float(layout.fields[0].sizes[dim]))
-        return self.blocks.sample_values(xr.Variable(dim, time - self.result.info("regression")["time_origin"]))
+        return self.blocks.sample_values(xr.Variable(dims, time - self.result.info("regression")["time_origin"]))
 
     @cached_property
-    def _dates(self) -> str | None:
-        dims = self.data.layout.sample_dims
-        names = [name for name, each in self.data.labels(dims).items() if each.ndim == 1 and are_dates(each)]
-        return min(names, key=lambda name: name not in dims, default=None)
+    def _dates(self) -> Dates | None:
+        return dates_of(self.data, self.result.info("regression"))
 
     @cached_property
     def _removed(self) -> Any:

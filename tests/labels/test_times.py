@@ -166,3 +166,11 @@ def test_a_base_period_that_the_samples_do_not_cover(rules, period):
 @pytest.mark.parametrize("rules", [{"time.season": "JJA"}, {"time": {"start": 2001}}, {"lat": [0, 20]}])
 def test_a_selection_that_leaves_the_base_period_whole(rules):
     assert pipeline.plan(sea(), anomalies="month", base_period=[2001, "2003-12"], select=rules).n_samples
+
+
+@pytest.mark.slow
+def test_the_audit_goes_by_the_same_dates():
+    settings = {"anomalies": "month", "base_period": [2001, 2002], "detrend": True, "n_components": 2}
+    forecast = seasonal().expand_dims(lead=pd.to_timedelta([0, 45], "D")).transpose("time", ...)
+    for data, dims in ((stamped_at_the_end(seasonal()), ["time"]), (forecast, ["time", "lead"])):
+        assert pipeline.verify(pipeline.fit(data, sample_dims=dims, **settings), data).passed
