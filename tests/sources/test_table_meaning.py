@@ -82,6 +82,11 @@ def test_a_long_table_draws_a_warning(form, tmp_path):
         pipeline.plan(saved(FRAME.melt("name").sample(frac=0.6, random_state=0), form, tmp_path))
 
 
+def test_a_date_that_is_a_number_draws_a_warning():
+    with pytest.warns(PipelineWarning, match=r"'Visit date' .* is a date"):
+        pipeline.plan(FRAME.assign(**{"Visit date": 43831 + np.arange(40), "update": X[:, 0]}))
+
+
 def test_experiments_and_ratings_are_not_long_tables(tmp_path):
     designed = FRAME.drop(columns="name").assign(plot=list("pqrs") * 10, batch=np.repeat(list("ABCDEFGHIJ"), 4))
     ratings = pd.DataFrame(np.random.default_rng(0).integers(1, 6, (100, 12))).add_prefix("q")

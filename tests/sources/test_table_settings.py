@@ -65,6 +65,9 @@ def test_a_doubtful_header_names_the_setting(tmp_path):
     path.write_text("450,520,610,700\n" + BODY)
     with pytest.warns(PipelineWarning, match="header: 1"):
         pipeline.plan(path)
+    path.write_text("oops" + BODY)
+    with pytest.warns(PipelineWarning, match=r"look like data\. Set header: 0"):
+        pipeline.plan(path)
     path.write_text("a,b,c,d\nkg,m,s,K\n" + BODY)
     with pytest.raises(InputError, match=r"row 2: 'kg'.*header: 2"):
         pipeline.fit(path)

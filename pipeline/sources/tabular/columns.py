@@ -15,6 +15,7 @@ from pipeline.sources.tabular.doubts import check_long_form, warn
 SAMPLE, FEATURE = "sample", "feature"
 # What R, pandas and Dask call the column that holds their row names.
 _ROW_NAMES = re.compile(r"|Unnamed: 0(\.\d+)?|\.\.\.1|__index_level_0__|__null_dask_index__")
+_DATE = re.compile(r"(.*[_ .])?(date|datetime|timestamp)", re.IGNORECASE)  # spreadsheets save dates as day numbers
 # Each label becomes an array of the result, so beyond these counts they are left out.
 _MOST_SPARE_NUMBERS, _MOST_LABELS = 100, 1_000
 _FEATURE_COUNTS = (
@@ -160,7 +161,10 @@ def _numeric(columns: Mapping[str, Column], request: Request, name: str) -> list
             f"{listing(map(repr, doubtful), 5)} in {name}: {columns[doubtful[0]].doubt} are labels, not features. "
             "Convert them to plain numbers, or name the features with variables."
         )
-    return [key for key, each in columns.items() if each.numeric and not is_row_names(key) and key not in annotations]
+    chosen = [key for key, each in columns.items() if each.numeric and not is_row_names(key) and key not in annotations]
+    if dates := list(filter(_DATE.fullmatch, chosen)):
+        warn(f"{dates[0]!r} in {name} is a date written as a number, and counts as data. Name the data with variables.")
+    return chosen
 
 
 def _named(columns: Mapping[str, Column], variables: Sequence[str], name: str) -> list[str]:

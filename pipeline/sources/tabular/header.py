@@ -40,9 +40,15 @@ def guessed_header(rows: Sequence[Row], width: int, delimiter: str, location: Lo
         return Header(short, first - 1, first)
     cells, below = rows[first].cells, _below(rows, first + 1, width)
     numbers, others = _numbers_of(cells, below)
-    if not numbers or (below and cells[0] == "" and all(cells[1:])):  # pandas gives its index no heading
-        return Header(cells, first, first + 1)
     where = f"the first row of {location.name}"
+    if below and cells[0] == "" and all(cells[1:]):  # pandas gives its index no heading
+        return Header(cells, first, first + 1)
+    if not numbers:
+        # One stray word in the first sample must not turn it into a header unnoticed.
+        numbers, others = _numbers_of([cell if is_numeric(cell) else "" for cell in cells], below)
+        if below and 2 * len(numbers) >= len(cells) and _is_like_a_sample(numbers, others):
+            warn(f"Most headings in {where} look like data. Set header: 0 if it is a sample, or else header: 1.")
+        return Header(cells, first, first + 1)
     if below and _is_axis(numbers, others):  # years, wavelengths and pandas' 0, 1, 2 are headings
         if len(numbers) < 5 and not _stands_out(numbers, others):
             warn(f"The numbers in {where} are taken as headings. Set header: 0 if it is a sample, or else header: 1.")
@@ -76,7 +82,7 @@ def stated_header(rows: Sequence[Row], width: int, count: int, location: Locatio
         first -= 1  # names written as a comment, above the units
     numbers, others = _numbers_of(rows[body - 1].cells, below)
     last = rows[body - 1].line
-    if 1 < body < len(rows) and numbers and not _is_axis(numbers, others) and not _stands_out(numbers, others):
+    if 1 < body < len(rows) and numbers and _is_like_a_sample(numbers, others):
         warn(f"Row {last:,} of {location.name} looks like a sample, but header: {count} leaves it out.")
     levels = [short] * bool(short) + [row.cells for row in rows[first:body] if len(row.cells) == width]
     note = f"The header of {location.name} ends at row {last:,}" if count > 1 else ""
@@ -173,6 +179,10 @@ def _is_axis(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     if steps and all(map(_YEAR.fullmatch, cells)):
         return 4 * sum(bool(_YEAR.fullmatch(cell)) for row in below for cell in row) < sum(map(len, below))
     return steps >= 8 and not any(len(_steps(row)) for row in below)
+
+
+def _is_like_a_sample(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    return not _is_axis(cells, below) and not _stands_out(cells, below)
 
 
 def _stands_out(cells: Sequence[str], below: Sequence[Sequence[str]], by_far: bool = False) -> bool:
