@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,38 +16,28 @@ from pipeline.plots.colouring import natural_color
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
 from pipeline.report import tables
-from pipeline.report.figures import Picture, picture, report_style
+from pipeline.report.figures import Picture, picture
 from pipeline.settings import Settings
 from pipeline.store.result import Result
 
 _HALF, _WIDE = (6.2, 4.4), (11, 3.8)
 _MOST_VARIABLES = 4  # pictured for each mode
-_CHEAP_CELLS = 50_000_000  # of the input, which the report may read unasked
-
-
-class Mode(NamedTuple):
-    title: str
-    pictures: list[Picture]
-    tables: list[tables.Table]
+_CHEAP_CELLS = 50_000_000  # the most of the input that the report reads without being asked to
 
 
 def contents_of(result: Result, color: str | None, pictured_modes: int, original: str | bool) -> dict[str, Any]:
     plots, dataset = Plots(result), result.dataset
     has_scores = "scores" in dataset
-    with report_style():
-        samples = _samples(plots, color) if has_scores or color else []
-        comparison = _comparison(result, plots, original)
-        scree = picture("Share of the variance in each mode", lambda ax: plots.scree(ax=ax), _HALF)
-        loadings = tables.largest_loadings(plots._loadings)
-        ends = tables.extreme_samples(plots._scores, dataset.attrs["n_samples"]) if has_scores else [[]] * len(loadings)
-        modes = [
-            Mode(
-                mode_title(result, row),
-                _mode_pictures(result, plots, row + 1) if row < pictured_modes else [],
-                [*ends[row], loadings[row]],
-            )
-            for row in range(dataset.sizes[MODE])
-        ]
+    samples = _samples(plots, color) if has_scores or color else []
+    comparison = _comparison(result, plots, original)
+    scree = picture("Share of the variance in each mode", lambda ax: plots.scree(ax=ax), _HALF)
+    lists = [tables.largest_loadings(plots._loadings)]  # each has a table for every mode
+    if has_scores:
+        lists[:0] = tables.extreme_samples(plots._scores, dataset.attrs["n_samples"])
+    modes = [
+        (mode_title(result, row), _mode_pictures(result, plots, row + 1) if row < pictured_modes else [], own)
+        for row, own in enumerate(zip(*lists, strict=True))
+    ]
     errors = dataset["error_estimate"].to_numpy() if "error_estimate" in dataset else np.empty(0)
     return {
         "name": result.location.name if result.location else "a result",
@@ -121,7 +111,7 @@ def _comparison(result: Result, plots: Plots, original: str | bool) -> Picture |
 
 
 def _first_fitted(result: Result) -> int | dict[str, str] | None:
-    """The input's own first sample may be one that the selection left out."""
+    """The first sample that was fitted. The input's own first one may have been left out by the selection."""
     if not result.settings.select:
         return 0
     labels = result.labels(result.sample_dims)
@@ -137,7 +127,7 @@ def _input_is_at_hand(result: Result) -> bool:
     if not paths or any("://" in each for each in paths) or attrs["kind"] == "genotypes":
         return False
     source = open_like(result, Settings(input=paths))
-    if source.stage:  # all of it would be parsed and copied
+    if source.stage:  # a format such as CSV, of which all would be parsed and copied
         cells = 10 * sum(math.prod(field.shape) for field in source.fields.values())
     else:
         cells = sum(

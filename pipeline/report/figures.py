@@ -3,8 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import matplotlib.style
@@ -14,29 +13,24 @@ _STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 10,
     "axes.edgecolor": "#888888",
-    "svg.fonttype": "none",  # the browser sets the text, so every script that it has a font for can be read
+    "svg.fonttype": "none",  # the browser draws the text, so labels in any language that it has a font for show
     "svg.hashsalt": "report",
 }
 
 
 class Picture(NamedTuple):
-    """For an <img>, in which an SVG can neither run scripts nor fetch anything."""
+    """An SVG for an <img> tag, where it can neither run scripts nor fetch anything."""
 
     source: str
     description: str
 
 
-@contextmanager
-def report_style() -> Iterator[None]:
+def picture(description: str, draw: Callable[[Any], object], size: tuple[float, float], panels: int = 1) -> Picture:
+    image = io.BytesIO()
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font|Matplotlib currently does not support")
-        yield
-
-
-def picture(description: str, draw: Callable[[Any], object], size: tuple[float, float], panels: int = 1) -> Picture:
-    figure = Figure(figsize=size, layout="constrained")
-    draw(figure.subplots(1, panels))
-    image = io.BytesIO()
-    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(image, format="svg", dpi=130, bbox_inches="tight", metadata=metadata)
+        figure = Figure(figsize=size, layout="constrained")
+        draw(figure.subplots(1, panels))
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(image, format="svg", dpi=130, bbox_inches="tight", metadata=metadata)
     return Picture(f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}", description)

@@ -1,4 +1,4 @@
-"""Filling the template, and writing the page where it harms nothing."""
+"""Filling the template and writing the page."""
 
 from importlib.resources import files
 
@@ -19,7 +19,7 @@ def write_report(
 ) -> None:
     """`color` is a label of the samples, or a column of the table `labels`.
 
-    `original` is data to set beside its reconstruction, or whether the fit's own input may serve.
+    `original` is the path of data to show beside its reconstruction. True takes the fit's own input, if it is at hand.
     """
     jinja = require("jinja2", "plots")
     require("matplotlib", "plots")
@@ -41,7 +41,7 @@ def write_report(
 def _check_output(result: Result, output: Location, overwrite: bool) -> None:
     if result.location and result.location.holds(output):
         raise SettingsError(f"{output} lies inside the result. Write the report elsewhere.")
-    # With this, a slip of the arguments cannot replace data, even under --overwrite.
+    # So that swapped arguments cannot replace data, even with --overwrite.
     if output.suffix not in (".html", ".htm"):
         raise SettingsError(f"The report is a web page, so its name must end in .html, unlike {output}.")
     if output.fs.isdir(output.path):

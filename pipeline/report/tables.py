@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ import numpy as np
 from pipeline.analysis.significance import north
 from pipeline.core.location import redact
 from pipeline.errors import listing
-from pipeline.plots.cells import Cells
+from pipeline.plots.cells import Cells, Entries
 from pipeline.plots.style import share_text
 from pipeline.store.result import Result
 
 _LISTED = 8
 _LONGEST_SETTING = 500
+_Row = tuple[dict[str, str], float]  # a cell's labels by name, and its value
 
 
 class Table(NamedTuple):
@@ -41,44 +43,33 @@ def variances(result: Result) -> Table:
 
 
 def extreme_samples(scores: Cells, count: int) -> list[list[Table]]:
-    """For each mode, both ends. The labels of all modes are fetched together, so each chunk is read once."""
-    listed = min(_LISTED, max(1, count // 2))
-    ends = [end for each in scores.extremes for end in each]
-    labels = _labels(scores, [end.positions[:listed] for end in ends])
-    tables = [
-        _table(f"{'Lowest' if number % 2 else 'Highest'} scores", own, "Score", end.values[:listed])
-        for number, (end, own) in enumerate(zip(ends, labels, strict=True))
-    ]
-    return [tables[start : start + 2] for start in range(0, len(tables), 2)]
+    """A table of the highest scores for each mode, and then one of the lowest for each."""
+    rows = _labelled(scores, [end for each in scores.extremes for end in each], min(_LISTED, max(1, count // 2)))
+    ends = (("Highest scores", rows[::2]), ("Lowest scores", rows[1::2]))
+    return [[_table(caption, "Score", each) for each in by_mode] for caption, by_mode in ends]
 
 
 def largest_loadings(loadings: Mapping[str, Cells]) -> list[Table]:
     """For each mode, over all the variables."""
-    found: list[list[tuple[float, dict[str, str]]]] = [[] for _ in next(iter(loadings.values())).extremes]
+    by_mode: list[list[_Row]] = [[] for _ in next(iter(loadings.values())).extremes]
     for variable, cells in loadings.items():
-        largest = [each.largest for each in cells.extremes]
         named = {"variable": variable} if len(loadings) > 1 or not cells.dims else {}
-        labels = _labels(cells, [each.positions[:_LISTED] for each in largest])
-        for entries, each, own in zip(found, largest, labels, strict=True):
-            entries += [(value, named | label) for value, label in zip(each.values[:_LISTED], own, strict=True)]
-    best = [sorted(entries, key=lambda entry: -abs(entry[0]))[:_LISTED] for entries in found]
-    return [_table("Largest loadings", [e[1] for e in each], "Loading", [e[0] for e in each]) for each in best]
+        for rows, own in zip(by_mode, _labelled(cells, [each.largest for each in cells.extremes]), strict=True):
+            rows += [(named | labels, value) for labels, value in own]
+    return [_table("Largest loadings", "Loading", nlargest(_LISTED, rows, lambda row: abs(row[1]))) for rows in by_mode]
 
 
-def _labels(cells: Cells, groups: Sequence[Any]) -> list[list[dict[str, str]]]:
-    columns = cells.describe(np.concatenate(groups))
-    ends = np.cumsum([len(each) for each in groups])
-    return [
-        [{name: column[i] for name, column in columns.items()} for i in range(end - len(group), end)]
-        for group, end in zip(groups, ends, strict=True)
-    ]
+def _labelled(cells: Cells, lists: Sequence[Entries], most: int = _LISTED) -> list[list[_Row]]:
+    """The first entries of each list. All their labels are fetched together, so that each chunk is read once."""
+    columns = cells.describe(np.concatenate([each.positions[:most] for each in lists]))
+    labels = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return [[(next(labels, {}), value) for value in each.values[:most]] for each in lists]
 
 
-def _table(caption: str, labels: Sequence[Mapping[str, str]], head: str, values: Any) -> Table:
-    names = list(dict.fromkeys(name for each in labels for name in each))
-    numbers = [each.removesuffix(".") for each in _numbers(values, "#.4g")]
-    rows = [[*(each.get(name, "") for name in names), number] for each, number in zip(labels, numbers, strict=True)]
-    return Table(caption, [*names, head], rows)
+def _table(caption: str, head: str, rows: Sequence[_Row]) -> Table:
+    names = list(dict.fromkeys(name for labels, _ in rows for name in labels))
+    cells = [[*(labels.get(name, "") for name in names), f"{value:#.4g}".removesuffix(".")] for labels, value in rows]
+    return Table(caption, [*names, head], cells)
 
 
 def _numbers(values: Any, style: str) -> list[str]:

@@ -160,7 +160,7 @@ class Workspace:
                 )
         return None
 
-    def publish(self) -> None:
+    def publish(self) -> Location:
         assert self.output is not None
         self._background.close()
         self.check_lock()
@@ -171,6 +171,7 @@ class Workspace:
         if self._home.is_local:
             durability.flush_all([Path(self._publishing.path), Path(self._home.path)])
         publish(self.staged, self.output, names, self.check_lock)
+        return self.output
 
     def _take_lock(self, held: ExitStack) -> None:
         """Lock the output until `held` closes, and finish any publishing that a kill cut short."""
