@@ -91,6 +91,29 @@ def test_format_version_1_opens_whole():
         model.update(field[20:])
 
 
+def test_format_version_2_opens_whole():
+    """It is a fit of the first 24 months, with log1p, scale: std, clip: 1.5 and weights: coslat."""
+    model = pipeline.load(FIXTURES / "format-2.zarr")
+    field = np.exp(sea(steps=40, lats=5, lons=6) - 279).rename("rain").assign_attrs(units="mm")
+    logs, weights = np.log1p(field.values).reshape(40, -1), coslat(field)
+    mean, std = logs[:24].mean(axis=0), logs[:24].std(axis=0, ddof=1)
+    clipped = ((logs - mean) / std).clip(-1.5, 1.5)
+    shift, expected = clipped[:24].mean(axis=0), reference(clipped[:24], 3, weights=weights)
+    assert plainly_opened(FIXTURES / "format-2.zarr").format_version == 2
+    np.testing.assert_allclose(model.dataset.components.values.reshape(3, -1), expected.components, atol=1e-10)
+    np.testing.assert_allclose(model.dataset.scores, expected.scores, atol=1e-10)
+
+    state = xr.open_zarr(FIXTURES / "format-2.zarr", group="state", consolidated=False)
+    stored = {"baseline": mean, "recentred_mean": shift, "recentred_std": clipped[:24].std(axis=0, ddof=1)}
+    for name, values in stored.items():
+        np.testing.assert_allclose(state[name].values.ravel(), values, atol=1e-12, err_msg=name)
+
+    scores = np.nan_to_num((clipped - shift) * weights) @ np.nan_to_num(expected.components).T
+    np.testing.assert_allclose(model.transform(field), scores, atol=1e-10)
+    rebuilt = np.expm1((expected.scores @ expected.components / weights + shift) * std + mean)
+    np.testing.assert_allclose(model.reconstruct().values.reshape(24, -1), rebuilt, atol=1e-9)
+
+
 @pytest.fixture
 def copy(tmp_path):
     return Path(shutil.copytree(FIXTURES / "format-1.zarr", tmp_path / "result"))
