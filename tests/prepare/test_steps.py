@@ -43,6 +43,7 @@ def clipped(values, center=True):
 @pytest.mark.parametrize(
     ("solver", "shape"), [("covariance", (90, 14)), ("krylov", (90, 14)), ("gram", (14, 90)), ("krylov", (14, 90))]
 )
+@pytest.mark.mostly_slow(quick=4)
 def test_the_domain_error_names_the_cell(form, solver, shape, small_blocks):
     values, row, column = counts(*shape), shape[0] - 2, shape[1] - 3
     model = pipeline.fit(FORMS[form](values), n_components=2, log1p=True, solver=solver)
@@ -96,6 +97,7 @@ def test_new_data_brings_its_own_climatology_after_log1p_but_not_after_clip():
 
 @pytest.mark.parametrize("solver", ["covariance", "tsqr"])
 @pytest.mark.parametrize("form", ["dense", "csr"])
+@pytest.mark.mostly_slow(quick=2)
 def test_an_update_with_log1p_equals_one_fit(solver, form):
     values = counts()
     first = pipeline.fit(
@@ -123,6 +125,7 @@ def test_an_update_with_log1p_equals_one_fit(solver, form):
     ],
     ids=str,
 )
+@pytest.mark.mostly_slow(quick=6)
 def test_the_plan_counts_the_reads_of_the_fit(solver, settings, tall, wide):
     values = counts(14, 60) if solver == "gram" else counts()
     values[3, 2] = np.nan if "missing" in settings else 0
@@ -133,6 +136,7 @@ def test_the_plan_counts_the_reads_of_the_fit(solver, settings, tall, wide):
 
 @pytest.mark.parametrize("form", ["csr", "csc"])
 @pytest.mark.parametrize("shape", [(120, 40), (40, 120)], ids=["tall", "wide"])
+@pytest.mark.mostly_slow(quick=2)
 def test_krylov_never_makes_sparse_data_dense(form, shape, small_blocks, monkeypatch):
     values, made, make = counts(*shape), [], DenseTile.__init__
     monkeypatch.setattr(DenseTile, "__init__", lambda *given, **named: made.append(make(*given, **named)))
@@ -223,6 +227,7 @@ def test_varimax_of_a_clipped_fit(fitted, tmp_path):
     np.testing.assert_allclose(rotated.correlations().values.reshape(2, -1), pearson(matrix, scores), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_parallel_analysis_shuffles_the_clipped_matrix():
     values = counts(200, 8)
     matrix = clipped(np.log1p(values))
