@@ -15,7 +15,7 @@ from pipeline.core.config import is_config, read_config
 from pipeline.core.location import Location
 from pipeline.errors import SettingsError
 from pipeline.model import Model
-from pipeline.settings import CONVERT, RESOURCES, TABLES, ZARR, parse
+from pipeline.settings import CONVERT, RESOURCES, TABLES, ZARR, Settings, parse
 from pipeline.store.result import open_result
 
 _Path = str | os.PathLike[str]
@@ -36,7 +36,11 @@ def run(config: _Path, **overrides: Any) -> Model:
 
 def plan(input: Any, **settings: Any) -> Plan:
     """How `fit` would run on this input, or `run` on this config. Only metadata and labels are read."""
-    return planning.plan(parse(_configured(input, settings) if is_config(input) else {**settings, "input": input}))
+    return planning.plan(settings_to_plan(input, settings))
+
+
+def settings_to_plan(input: Any, settings: Mapping[str, Any]) -> Settings:
+    return parse(_configured(input, settings) if is_config(input) else {**settings, "input": input})
 
 
 def load(path: _Path, storage_options: Mapping[str, Any] | None = None) -> Model:

@@ -99,6 +99,8 @@ class Prepared(Fitted):
     def present(self) -> Any:
         """The cells that the statistics are of: those with a value, and those that `missing: iterate` filled."""
         filled = self.fill is not None and self.factor != 0
+        if self.settings.missing == "mean" and "calendar" not in (self.result.info("regression") or ["calendar"]):
+            filled = True  # the first release filled the gaps before the regression
         return (~da.isnan(self.raw) | filled) & self.live_samples[:, None] & self.live_features
 
     @cached_property
@@ -109,7 +111,7 @@ class Prepared(Fitted):
             values = da.where(
                 da.isnan(values), self._removed + self.fill / da.where(self.factor, self.factor, 1), values
             )
-        return da.where(self.present, values, 0)
+        return da.where(self.present & ~da.isnan(values), values, 0)
 
     @cached_property
     def anomalies(self) -> Any:

@@ -85,7 +85,10 @@ def run(config: str, **options: Any) -> None:
 @settings_options(("output", *FIT))
 def plan(inputs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Show how a fit would run, from metadata alone."""
-    made = pipeline.plan(one_or_many(inputs), **given(options))
+    from pipeline.api import settings_to_plan
+    from pipeline.commands import plan as planning
+
+    made = planning.plan(settings_to_plan(one_or_many(inputs), given(options)), written=True)  # as `pca fit` is
     click.echo(json.dumps(made.as_dict(), indent=2) if as_json else str(made))
 
 

@@ -15,7 +15,7 @@ from pipeline.commands.session import Session, open_session
 from pipeline.core import records
 from pipeline.core.location import Location
 from pipeline.core.names import STATE
-from pipeline.errors import SettingsError
+from pipeline.errors import InputError, SettingsError
 from pipeline.labels.weights import digest_of
 from pipeline.runtime.datasets import MemoryOutput, Output
 from pipeline.settings import Mathematics, Settings, parse
@@ -77,9 +77,10 @@ class Command(ABC, Generic[Outcome]):
         return records.digest((text, digest_of(settings.weights)))
 
     def to_json(self) -> str:
-        """For another process to run. It leaves out `storage_options`, which may hold credentials."""
+        """For another process to run. It holds no credentials: give those to `from_json`."""
         names = self.settings.model_fields_set - {"storage_options"}
         settings = {name: getattr(self.settings, name) for name in sorted(names)}
+        settings |= {name: _whole_paths(settings[name]) for name in names & {"input", "output", "scratch"}}
         try:
             return json.dumps(
                 {"command": type(self).__name__, "settings": settings, **self._arguments()}, default=_sent
@@ -92,7 +93,10 @@ def from_json(text: str, storage_options: Mapping[str, Any] | None = None) -> Co
     arguments = json.loads(text)
     name, values = arguments.pop("command"), {**arguments.pop("settings"), "storage_options": storage_options or {}}
     if "result" in arguments:
-        arguments["result"] = open_result(Location.of(arguments["result"], storage_options))
+        place, wanted = arguments["result"]
+        arguments["result"] = open_result(Location.of(place, storage_options))
+        if arguments["result"].dataset.attrs["id"] != wanted:
+            raise InputError(f"The result {place} has been replaced since this command was made.")
     kind: type[Command[Any]] = getattr(import_module(f"pipeline.{_HOMES[name]}"), name)
     return kind(parse(values, writes=None), **arguments)
 
@@ -105,8 +109,15 @@ def _number(value: Any) -> Any:
 
 def _sent(value: Any) -> Any:
     if isinstance(value, Result) and value.location:
-        return value.location.url
-    return os.fspath(value) if isinstance(value, os.PathLike) else _number(value)
+        return str(value.location), value.dataset.attrs["id"]
+    return _number(value)
+
+
+def _whole_paths(value: Any) -> Any:
+    """The same from any working directory, and without a password or token."""
+    if isinstance(value, list | tuple):
+        return [_whole_paths(each) for each in value]
+    return str(Location.of(value)) if isinstance(value, str | os.PathLike) else value
 
 
 @dataclass(frozen=True)

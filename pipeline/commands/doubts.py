@@ -1,4 +1,4 @@
-"""Signs that a fit is of something else than its user meant: an ID among the features, a total, a code for gaps."""
+"""Signs that a fit is of something else than its user meant: an ID among the features, a total, mixed units."""
 
 import warnings
 from collections.abc import Iterator
@@ -14,46 +14,12 @@ from pipeline.sources.arrays import DaskReader
 from pipeline.sources.source import Field
 from pipeline.store.result import Result
 
-_GAP_CODES = (-999.0, -9999.0, -99999.0, -999.9, -999.99, -99.9, -99.99, -32767.0, -32768.0, 9999.0, 99999.0)
-_HUGE = 9e19  # 1e20, 9.97e36, -9.99e33 and the like
-_LARGEST_GLANCE = 16_000_000  # bytes of a chunk that is decoded just to look at it
-_GLANCED_CELLS = 100_000
 _CELLS_AT_ONCE = 1_000_000
 _VARIABLE_SHARE = 0.95
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, PipelineWarning, stacklevel=6)
-
-
-def warn_of_gap_codes(data: Data, genotypes: bool) -> None:
-    """Looks at the first values of each variable for a number that usually stands for a gap."""
-    for field in () if genotypes else data.layout.fields[:8]:
-        computed = isinstance(field.reader, DaskReader) and field.dtype != np.int8  # may be any amount of work
-        if computed or field.density is not None or field.chunks.cells * field.cell_bytes > _LARGEST_GLANCE:
-            continue
-        corner = Grid.of_cells(field.chunks.coalesced(_GLANCED_CELLS).steps, _GLANCED_CELLS).box(0)
-        values, counts = np.unique(field.read(corner), return_counts=True)
-        values, counts = values[np.isfinite(values)].astype(float), counts[np.isfinite(values)]
-        if values.tolist() in ([-1, 0, 1, 2], [-9, 0, 1, 2]) and counts[0] < counts[2]:
-            _warn(
-                f"{field.name!r} looks like genotypes with {values[0]:g} for a missing call, but that counts as "
-                "a number. Under scale: binomial a negative value is a gap. Otherwise make it NaN."
-            )
-        elif (code := _stray_code(values)) is not None:
-            _warn(
-                f"{field.name!r} holds {code:g}, far from its other values, and nothing marks that as a gap, so it "
-                "counts as a number. If it is a gap, make it NaN or declare it as the _FillValue."
-            )
-
-
-def _stray_code(values: Array) -> float | None:
-    """The lowest or highest of these sorted values, if it is such a code and further off than the others span."""
-    for code, others in ((values[0], values[1:]), (values[-1], values[:-1])) if len(values) > 10 else ():
-        usual = np.isclose(code, _GAP_CODES, rtol=1e-6).any() or abs(code) > max(_HUGE, 1e6 * np.abs(others).max())
-        if usual and np.abs(others - code).min() > np.ptp(others) / 2:
-            return float(code)
-    return None
 
 
 def warn_of_dominance(result: Result) -> None:

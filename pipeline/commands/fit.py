@@ -76,7 +76,7 @@ def problem_of(
 
 
 def fit_data(session: Session, data: Data, settings: Settings, parent: Result | None = None) -> Output:
-    """With a `parent`, the data's moments are merged into its."""
+    """With a `parent`, this is an update: the new moments are added to the parent's."""
     runtime, workspace, layout = session.runtime, session.workspace, data.layout
     understood = statement(data, list(settings.select or ()))
     log.info("%s", as_text([line for line in understood if line[1] not in session.source.notes]))  # those were logged
@@ -88,7 +88,6 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
-    doubts.warn_of_gap_codes(data, problem.recipe.genotypes)
     panels = route.stored.restage(workspace.spools / "input", runtime) if route.restaged else route.stored
     matrix = problem.matrix(panels, route.dtype).run_on(runtime, settings.updatable, problem.earlier)
     outcome = decompose(matrix, route)

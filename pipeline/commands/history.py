@@ -70,15 +70,17 @@ def _stamp(session: Session) -> str:
 def _with_rows(seen: Seen, session: Session, dim: str, rules: Mapping[str, Any]) -> Seen:
     """A table's rows are known by their numbers within its files. A batch without numbers holds all of them."""
     source, files = session.source, session.given.files
+    are_files = not any(file.fs.isdir(file.path) for file in files)
     rows, key = np.zeros(0, np.uint64), f"rows of {_stamp(session)}"
     if rules := {name: rule for name, rule in rules.items() if is_over(name, source, [dim])}:
         numbered = replace(source, coords={**source.coords, key: xr.Variable(dim, np.arange(source.sizes[dim]))})
         rows = np.ravel(select(numbered, rules).coords[key].to_numpy()).astype(np.uint64)
     earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and _stamp(session)]
     if any(not len(rows) or not len(each) or np.isin(rows, each).any() for each in earlier):
-        raise InputError(f"The model has already seen rows of {source.name}. Give only new ones, or select them.")
+        holds = "has already seen rows of" if are_files else "already holds the samples of"
+        raise InputError(f"The model {holds} {source.name}. Give only new ones, or choose them with select.")
     inputs = list(seen.inputs)
-    if not earlier and not any(file.fs.isdir(file.path) for file in files):
+    if not earlier and are_files:
         inputs += [_new_file(file, seen) for file in files]
     elif [0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} ".encode())] in map(list, inputs):  # by an older release
         raise InputError(f"The model already holds the samples of {source.name}.")

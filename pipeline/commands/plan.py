@@ -77,24 +77,20 @@ class Plan:
         return f"<table>{''.join(rows)}</table>"
 
 
-def plan(settings: Settings) -> Plan:
+def plan(settings: Settings, written: bool = False) -> Plan:
+    """`written` plans for a result in a store, even if the settings name no output."""
     source, caveats = open_input(settings), []
-    if source.stage and settings.select:  # the samples' labels are unread, so rules on them cannot be judged
-        dims = source.sample_dims or ["sample"]
+    if source.stage and settings.select:  # the rows' labels are unread, so rules on them cannot be judged
+        dims = next(iter(source.fields.values())).dims[:1]
         kept = {key: rule for key, rule in settings.select.items() if not is_over(key, source, dims)}
         caveats = ["all rows are counted; select applies once they are read"] * (kept != settings.select)
         settings = settings.model_copy(update={"select": kept})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
         problem = problem_of(data, settings, workspace, budget)
-        try:
-            route, passed_over = planner.choose(problem, budget)
-        except ResourceError:
-            if settings.output:
-                raise
-            labels = label_footprint(labels_of(data, settings.scores), in_memory=False)
-            route, passed_over = planner.choose(replace(problem, in_memory=False, labels=labels), budget)
-            caveats.append("the result does not fit in memory, so this is the plan with an output")
+        if written:
+            problem = replace(problem, in_memory=False, labels=label_footprint(labels_of(data, settings.scores), False))
+        route, passed_over = planner.choose(problem, budget)
         understood = [line for line in statement(data, []) if line[0] != "note"]
     understood.append(("gaps", f"unknown until the data is read; missing: {settings.missing}"))
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))

@@ -45,6 +45,8 @@ class Design:
     in_base: xr.Variable | None = None
     calendar: str | None = None  # of the samples' dates
     restamped: bool = False  # the dates are not the time coordinate as it is written
+    # The first release filled gaps with the mean of the whole record before the regression. Its results replay so.
+    fills_first: bool = False
 
     @property
     def groups(self) -> int:
@@ -69,7 +71,7 @@ def design_for(data: Data, settings: Mathematics, like: dict[str, Any] | None = 
     key, own = settings.anomalies or "", data.labels(data.layout.sample_dims)
     needs_dates = settings.detrend or settings.base_period or (key in _DATE_PARTS and key not in own)
     dates = dates_of(data, like) if needs_dates else None
-    design = Design(data.layout.sample_dims)
+    design = Design(data.layout.sample_dims, fills_first=_took_stamps(like) and settings.missing == "mean")
     if dates:
         restamped = dates[0] != (sample_dates(own, as_stamped=True) or [None])[0]
         design = replace(design, calendar=cf.calendar_of(dates[1]), restamped=restamped)

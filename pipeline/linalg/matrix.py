@@ -1,19 +1,21 @@
 """The prepared matrix, streamed along its long side. It learns its own preparation on the way."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.core.moments import Census
 from pipeline.core.records import record
-from pipeline.errors import GapError, InputError
+from pipeline.errors import GapError, InputError, PipelineWarning
 from pipeline.kernels.tile import BadValueError
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
+from pipeline.linalg.glancing import Glancing
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.tiling import Tiling
 from pipeline.prepare.recipe import Recipe
@@ -84,7 +86,7 @@ class Matrix(ABC):
         self.known = Knowledge()
 
     def run_on(self, runtime: Runtime, keeps_moments: bool, earlier: Any) -> "Matrix":
-        """Until now it could only be planned. `earlier` has the moments of samples that an earlier fit read."""
+        """Give it a runtime, so that its passes can run. `earlier` has the moments of samples that an earlier fit read."""
         self.runtime, self._keeps_moments, self._earlier = runtime, keeps_moments, earlier
         return self
 
@@ -113,7 +115,7 @@ class Matrix(ABC):
 
     @property
     def live(self) -> Array:
-        """Along the short side."""
+        """Which positions of the short side take part."""
         assert self.known.census is not None
         return (
             self.known.census.complete if self.panels.wide and self.recipe.missing == "drop" else self.known.census.live
@@ -126,12 +128,16 @@ class Matrix(ABC):
         return value
 
     def _run(self, job: Job[Partial], title: str, name: str) -> Partial:
+        glances = self.known.passes == 0 and not self.recipe.genotypes
         try:
-            partial = self.runtime.run(job, title, f"{self.attempt}-{name}")
+            partial: Any = self.runtime.run(Glancing(job) if glances else job, title, f"{self.attempt}-{name}")
         except BadValueError as error:
             raise error.explained(self.data) from None
         self.known = self.known._replace(passes=self.known.passes + 1)
-        return partial
+        partial, doubts = partial if glances else (partial, ())
+        for doubt in doubts:
+            warnings.warn(doubt, PipelineWarning, stacklevel=2)
+        return cast(Partial, partial)
 
     def _take_census(self, census: Census) -> None:
         if self.known.census is not None:
@@ -173,7 +179,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def known_bytes(self, modes: int) -> int:
-        """Of `known`."""
+        """The memory that `known` takes."""
 
     @abstractmethod
     def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:

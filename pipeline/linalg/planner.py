@@ -41,7 +41,7 @@ def check_modes(modes: int, samples: int, features: int) -> None:
 
 
 def best_way(problem: Problem, solver: str, stored: Panels, restaged: bool, budget: Budget) -> Route:
-    """Of the ways in which one solver can run over these panels."""
+    """The best route for one solver over these panels, or the smallest if none fits."""
     layout, open_ended = stored.layout, isinstance(problem.target.n_components, float)
     single = (
         not SOLVERS[solver].most_precise

@@ -81,13 +81,13 @@ class Route:
 
     @cached_property
     def matrix(self) -> Matrix:
-        """One that is never run."""
+        """Used only to size the passes."""
         panels = self.stored.restaged(self.problem.scratch) if self.restaged else self.stored
         return self.problem.matrix(panels, self.dtype)
 
     @cached_property
     def passes(self) -> list[Job[Any]]:
-        """Up to the solver's own, which is the last."""
+        """The passes for statistics, then the solver's."""
         return self.matrix.passes(self.cost.kernel)
 
     @cached_property
@@ -114,7 +114,7 @@ class Route:
 
     @property
     def _restaging_seconds(self) -> float:
-        """Beyond the reads of the copy at the speed of the page cache, which `seconds` has counted."""
+        """Its extra time: the first read, the write, the seeks, and the disk if the copy outgrows the page cache."""
         scan, restaging, problem = self.matrix.panels.scan, self.stored.restaging_scan, self.problem
         per_byte, per_run = _SCRATCH_SECONDS[problem.scratch.is_local]
         runs = scan.count * -(-restaging.count // self.stored.scan.count)

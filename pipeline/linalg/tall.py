@@ -34,8 +34,8 @@ class TallMatrix(Matrix):
     def _surveys(self, kernel: Kernel[Any]) -> list[int]:
         """The steps that need a read of their own before the solver's.
 
-        That one finds a mean and the squares about it by itself, unless gaps must hold the mean. But a product with a
-        block needs the factors first, since they go into the block.
+        The solver's pass finds the mean and the spread itself, unless gaps must be filled first. An iterative solver
+        needs the scale beforehand, since it multiplies its vectors by it.
         """
         steps, ready = self.recipe.steps, len(self.recipe.head.steps)
         mean_fills = self.recipe.fills_gaps and self.known.fill is None and MEAN in steps[ready - 1].gives
@@ -48,7 +48,7 @@ class TallMatrix(Matrix):
         ]
 
     def _pass(self, learnt: int, kernel: Kernel[Any], known: Known) -> Any:
-        """The one that follows when so many steps have been learnt."""
+        """The next pass to run, once the first `learnt` steps have their statistics."""
         steps = min(learnt, len(self.recipe.head.steps))
         step, tiling = self.recipe.steps[steps], self.tiling(kernel, known)
         if isinstance(step, Regression):

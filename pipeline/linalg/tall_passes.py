@@ -96,7 +96,7 @@ class RegressionPass(Job[Sums]):
 
 
 class ScorePass(Gathering):
-    """The scores are `tile @ directions + offset`, which have taken up the recipe's tail."""
+    """The scores are `tile @ directions + offset`. Both already include the recipe's tail."""
 
     def __init__(self, scan: Scan, tiling: Tiling, directions: Array, offset: Array, sink: Sink) -> None:
         self.scan, self.tiling, self.directions, self.offset, self.sink = scan, tiling, directions, offset, sink

@@ -20,7 +20,7 @@ from pipeline.store.schema import ROW, FeatureTable
 class WideMatrix(Matrix):
     @property
     def _counts_first(self) -> bool:
-        """Whether a panel cannot tell by itself which samples take part, and that changes how it is prepared."""
+        """Whether a first pass must find which samples take part, since one panel cannot tell."""
         recipe = self.recipe
         only_centred = recipe.center and MEAN in recipe.head.steps[-1].gives
         return recipe.missing == "drop" or (recipe.fills_gaps and not only_centred)

@@ -35,12 +35,15 @@ class Recipe:
     @classmethod
     def of(cls, settings: Mathematics, design: Design | None) -> "Recipe":
         recipe = cls((), settings.center, settings.scale, settings.missing, design)
-        # What `center: false` puts back. Anomalies from the whole record have no mean to put back.
-        restored = "" if settings.center else ANOMALY_MEAN if settings.base_period else MEAN * (not settings.anomalies)
+        restored = ""  # the name of what `center: false` puts back; anomalies from the whole record have no mean
+        if not settings.center and settings.base_period:
+            restored = ANOMALY_MEAN
+        elif not settings.center and not settings.anomalies:
+            restored = MEAN
 
         steps: list[Step] = [Centre()]
         if design:
-            steps.append(Regression(design, restored, around_gaps=recipe.fills_gaps))
+            steps.append(Regression(design, restored, around_gaps=recipe.fills_gaps and not design.fills_first))
         steps += [Spread(optional=settings.scale != "std"), Uncentre(restored), Scale(settings.scale)]
         if settings.clip:  # which moves the mean and changes the spread
             steps += [Clip(settings.clip), Centre(RECENTRED_MEAN), Spread(RECENTRED_STD)]
@@ -74,14 +77,14 @@ class Recipe:
 
     @property
     def is_linear(self) -> bool:
-        """From the centring on."""
+        """Whether every step after the first centring is linear."""
         return all(isinstance(step, Regression) for step in self.head.steps[self.place_of(MEAN) + 1 :])
 
     def rows(self, samples: Box) -> Rows | None:
         return self.design.rows(samples) if self.design else None
 
     def place_of(self, name: str) -> int:
-        """Of the step that learns this."""
+        """The index of the step that learns `name`."""
         return next(i for i, step in enumerate(self.steps) if name in step.gives)
 
     def keeps_units(self, until: str = "") -> bool:
@@ -112,7 +115,7 @@ class Recipe:
         return Affine(offset + np.zeros_like(factor), factor)
 
     def tail_factor(self, known: Known) -> Array:
-        """This can be had before the offsets are learnt."""
+        """The product of the tail's factors. It needs no offsets, so it is known earlier."""
         return math.prod((step.factor(known) for step in self.tail), start=np.ones(len(known[WEIGHT])))
 
     def _runs(self) -> Iterator[tuple[bool, list[Any]]]:
@@ -141,7 +144,7 @@ class Recipe:
         known, found = dict(known), dict(found)
         for step in self.steps[self.count_learnt(known) :]:
             if step.needs is None:
-                found.clear()  # it may change the values that they describe
+                found.clear()  # the step may change the values, so these statistics do not hold after it
             elif step.needs not in found:
                 break
             known |= step.learn(known, step.needs and found.pop(step.needs))

@@ -80,8 +80,7 @@ def solve(design: Design, sums: Sums) -> Coefficients:
 class Regression(Step):
     """Leaves centred values. Gaps stay 0, so they hold the mean of their own group and time.
 
-    The stored baseline is the net amount that preparation subtracts, so it is less whatever `center: false` puts back.
-    `restored` is the name of that.
+    Under `center: false` a mean is added back later, and `restored` names it. The stored baseline has it taken off.
     """
 
     needs, keeps_sparse = Statistic.SUMS, False

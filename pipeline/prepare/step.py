@@ -28,7 +28,7 @@ class Step:
     gives: tuple[str, ...] = ()  # the names that `learn` returns and the result stores
 
     keeps_sparse = True
-    sparse_copies = 0  # of a sparse block, that its temporaries amount to
+    sparse_copies = 0  # its temporaries, counted in copies of a sparse block
     keeps_units = True
     needs_float64 = False  # even where the products are float32
     format_version = 1  # of the oldest reader that replays it

@@ -34,7 +34,7 @@ class Part(NamedTuple):
 
     @property
     def edge_bytes(self) -> int:
-        """Of the reader's work memory, what one thread needs instead of all."""
+        """Memory that only a partly read last chunk needs, so it counts once in a process."""
         edge = self.field.reader.cost.edge_bytes
         stacked = edge and self.grid.is_regular and self.grid.steps[1:] == self.field.chunks.steps[1:]
         return edge if stacked and self.grid.steps[0] % self.field.chunks.steps[0] == 0 else 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -198,3 +199,8 @@ def test_commands_are_frozen(build):
             setattr(command, field.name, None)
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         command.settings.seed = 1
+
+
+def test_json_holds_whole_paths_and_no_password():
+    sent = json.loads(Fit(parse({"input": "s3://me:hunter2@bucket/x.zarr", "output": "out.zarr"})).to_json())
+    assert sent["settings"] == {"input": "s3://bucket/x.zarr", "output": str(Path.cwd() / "out.zarr")}

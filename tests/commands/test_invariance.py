@@ -92,6 +92,7 @@ def test_signs_where_loadings_tie(solver, rows, small_blocks):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.mostly_slow(quick=1)
+@pytest.mark.filterwarnings("ignore:Variables with one number")
 def test_several_sample_dimensions_and_variables_on_different_grids(solver, small_blocks, tmp_path):
     x = low_rank(48, 35)
     dataset = xr.Dataset(

@@ -184,3 +184,11 @@ def test_a_result_can_be_written_as_netcdf(tmp_path):
     for dataset in (model.dataset, xr.open_zarr(tmp_path / "r"), pipeline.load(FIXTURES / "format-1.zarr").dataset):
         dataset.to_netcdf(tmp_path / "r.nc")
         xr.testing.assert_equal(xr.load_dataset(tmp_path / "r.nc").components, dataset.components)
+
+
+def test_a_released_result_that_filled_gaps_before_its_anomalies_still_gives_its_own_scores():
+    field = sea(steps=36, lats=2, lons=3, land=False)
+    field = (field + 9 * np.sin(field.time.dt.month)).where(np.random.default_rng(0).random(field.shape) > 0.1)
+    model = pipeline.load(FIXTURES / "format-1-gaps.zarr")
+    np.testing.assert_allclose(model.transform(field), model.dataset.scores, atol=1e-9)
+    assert pipeline.verify(model, field).passed

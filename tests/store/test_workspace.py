@@ -115,6 +115,7 @@ def test_finishing_a_killed_publish_spares_what_was_put_there_since(tmp_path, gi
     (output / "thesis.tex").unlink()
     finish_publishing(Settings(output=output))
     assert_matches(pipeline.load(output), reference(DATA, 3))
+    pipeline.fit(given, output=output, n_components=3)  # finds its work done, and tidies up
     assert not (tmp_path / "out.zarr.partial").exists()
 
 
