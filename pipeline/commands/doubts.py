@@ -8,9 +8,7 @@ import numpy as np
 from pipeline.core.boxes import Array, Box, Grid
 from pipeline.core.names import FACTOR, RECENTRED_STD, STD, WEIGHT
 from pipeline.errors import PipelineWarning
-from pipeline.labels.layout import Data
 from pipeline.labels.selection import label_text
-from pipeline.sources.arrays import DaskReader
 from pipeline.sources.source import Field
 from pipeline.store.result import Result
 

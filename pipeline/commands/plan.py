@@ -10,7 +10,6 @@ from pipeline.commands.history import is_over
 from pipeline.core import memory
 from pipeline.core.location import storage_errors
 from pipeline.core.memory import format_bytes
-from pipeline.errors import ResourceError
 from pipeline.labels.layout import arrange
 from pipeline.labels.statement import statement
 from pipeline.linalg import planner
