@@ -86,7 +86,7 @@ class Matrix(ABC):
         self.known = Knowledge()
 
     def run_on(self, runtime: Runtime, keeps_moments: bool, earlier: Any) -> "Matrix":
-        """Give it a runtime, so that its passes can run. `earlier` has the moments of samples that an earlier fit read."""
+        """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
         self.runtime, self._keeps_moments, self._earlier = runtime, keeps_moments, earlier
         return self
 
