@@ -37,7 +37,7 @@ def as_text(lines: Statement) -> str:
 def _extent(data: Data, dim: str) -> str:
     size = next(field.sizes[dim] for field in data.layout.fields if dim in field.dims)
     labels = data.source.coords.get(dim)
-    if data.source.stage and dim in data.layout.sample_dims:  # its rows have not been read yet
+    if data.source.stage and dim == data.layout.fields[0].dims[0]:  # a table's rows, which have not been read yet
         return f"{dim} (about {size:,})"
     if labels is None or labels.dims != (dim,):
         return f"{dim} ({size:,})"

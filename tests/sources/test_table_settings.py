@@ -136,6 +136,13 @@ def test_transposed_rows_are_features_and_are_matched_by_name(form, tmp_path):
     np.testing.assert_allclose(model.transform(FRAME, transpose=False), want.scores, atol=1e-8)
 
 
+def test_a_plan_of_a_transposed_table_reads_no_names_of_rows(tmp_path):
+    FRAME.rename(index="s{}".format).T.to_csv(tmp_path / "a.csv")
+    plan = pipeline.plan(tmp_path / "a.csv", transpose=True)
+    assert (plan.n_samples, plan.n_features) == (30, 4)
+    assert "sample (30: s0 to s29)" in str(plan) and "feature (about 4)" in str(plan)
+
+
 def test_transform_update_and_convert_read_as_the_fit_did(tmp_path):
     for name, rows in (("a.csv", FRAME[:20]), ("b.csv", FRAME[20:])):
         text = "a:b:c:d\nµm:m:s:K\n" + rows.to_csv(sep=":", decimal=",", index=False, header=False)
