@@ -58,7 +58,7 @@ def arranged(source: Source, result: Result, settings: Settings) -> Data:
     fitted = result.settings.model_copy(update={"sample_dims": result.sample_dims})
     if source.kind != "table" and result.variables.keys() <= source.fields.keys():  # the defaults may have changed
         fitted = fitted.model_copy(update={"variables": tuple(result.variables)})
-    data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted)
+    data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted, result.dims)
     found = {field.name: field for field in data.layout.fields}
     if found.keys() != result.variables.keys():
         raise InputError(f"The fit had the variables {listing(result.variables)}, but the input has {listing(found)}.")

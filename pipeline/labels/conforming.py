@@ -20,6 +20,7 @@ from pipeline.sources import open_input
 from pipeline.sources.arrays import bare_dims
 from pipeline.sources.genotypes import VARIANT, beside
 from pipeline.sources.images import CHANNEL
+from pipeline.sources.products import with_one_experiment
 from pipeline.sources.source import Field, Source
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def open_like(result: Result, settings: Settings) -> Source:
 def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     source = select(source, settings.select)
     source = _replay_selection(source, result, settings.select or {})
+    source = with_one_experiment(source, result.dims)
     _check_colour(source, result)
     source = _as_fitted_variables(source, result, settings.variables)
     dims = dict.fromkeys(dim for variable in result.variables for dim in result.feature_dims(variable))
@@ -84,7 +86,7 @@ def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) 
     without labels.
     """
     dims = {dim for field in source.fields.values() for dim in field.dims}
-    fitted = {dim for variable in result.variables.values() for dim in variable["dims"]}
+    fitted = result.dims
     unlabelled = {dim for dim in fitted - set(result.sample_dims) if dim not in result.dataset.coords}
     rules = {
         key: rule

@@ -6,7 +6,7 @@ that block is reshaped.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from pipeline.labels.selection import extent, label_text, select
 from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.genotypes import with_sex_chromosomes_told
+from pipeline.sources.products import with_one_experiment
 from pipeline.sources.source import Field, Source
 
 # Of one variable. Each chunk takes time however small it is, so tiny ones have a lower limit.
@@ -175,9 +176,10 @@ class Data:
         ]
 
 
-def arrange(source: Source, settings: Mathematics) -> Data:
+def arrange(source: Source, settings: Mathematics, fitted_dims: Collection[str] = ()) -> Data:
     """Select, then choose the variables and the sample dimensions. The source's notes say what was left out."""
     source = with_sex_chromosomes_told(select(source, settings.select), settings.select or {})
+    source = with_one_experiment(source, (*fitted_dims, *(settings.sample_dims or ())))
     fields, sample_dims, notes = choose(source, settings)
     _check_sizes_agree(fields)
     layout = Layout(sample_dims, tuple(sorted(fields, key=lambda field: field.name)))

@@ -42,7 +42,7 @@ _HEADINGS = {"id", "ids", "iid", "fid_iid", "snp", "rsid", "name", "sample", "sa
 def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
     """Apply each rule in turn. A single label drops its dimension, as in xarray.
 
-    Every input passes here, so this is also where its time labels get their dates and a product its true layout.
+    Every input passes here, so this is also where its time labels get their dates and WRF's output its one grid.
     """
     source = with_dates(products.with_fixed_grid(source))
     for key, rule in (rules or {}).items():
@@ -58,7 +58,7 @@ def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
         source = source.isel({dim: indexer})
         if isinstance(rule, dict) and "file" not in rule and None not in (rule.get("start"), rule.get("stop")):
             source = _with_rising_longitudes(source, key)
-    return products.with_one_experiment(source)
+    return source
 
 
 def _chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:

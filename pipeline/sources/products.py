@@ -1,5 +1,6 @@
 """Two common products whose layout is not what it seems: ERA5 with recent data, and the output of WRF."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -31,9 +32,12 @@ def has_experiments(source: Source) -> bool:
     return {str(each).lstrip("0").removesuffix(".0") for each in as_text(labels.values)} == {"1", "5"}
 
 
-def with_one_experiment(source: Source) -> Source:
-    """ERA5 keeps final data at `expver` 1 and the latest months at 5. Each step is in one, and a gap in the other."""
-    if not has_experiments(source):
+def with_one_experiment(source: Source, needed_dims: Collection[str] = ()) -> Source:
+    """ERA5 keeps final data at `expver` 1 and the latest months at 5. Each step is in one, and a gap in the other.
+
+    The two stay apart where the settings or a stored result need the dimension.
+    """
+    if EXPERIMENT in needed_dims or not has_experiments(source):
         return source
     final, recent = (source.isel({EXPERIMENT: int(each)}) for each in np.argsort(source.coords[EXPERIMENT].values))
     fields = dict(final.fields)

@@ -133,6 +133,11 @@ class Result:
     def sample_dims(self) -> tuple[str, ...]:
         return tuple(self.info("sample_dims"))
 
+    @property
+    def dims(self) -> set[str]:
+        """Those of the fitted variables."""
+        return {dim for variable in self.variables.values() for dim in variable["dims"]}
+
     def feature_dims(self, variable: str) -> tuple[str, ...]:
         return tuple(dim for dim in self.variables[variable]["dims"] if dim not in self.sample_dims)
 

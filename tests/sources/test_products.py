@@ -6,6 +6,7 @@ import xarray as xr
 
 import pipeline
 from pipeline.errors import InputError
+from pipeline.sources import products
 from tests.reference import assert_matches, coslat, reference, sea
 
 
@@ -23,6 +24,24 @@ def test_the_two_experiments_of_era5_are_one_record(tmp_path):
         assert_matches(pipeline.fit(given, n_components=2), reference(data, 2))
     final = pipeline.fit(tmp_path / "b.nc", select={"expver": 1}, n_components=2)
     np.testing.assert_allclose(final.dataset.explained_variance, reference(data[10:16], 2).variance, rtol=1e-6)
+
+
+def test_experiments_stay_apart_as_samples_if_asked():
+    data = sea(20)
+    model = pipeline.fit(era5(data, 16), sample_dims=["time", "expver"], n_components=2)
+    assert model.dataset.scores.dims == ("time", "expver", "mode")
+    np.testing.assert_allclose(model.dataset.explained_variance, reference(data, 2).variance, rtol=1e-6)
+
+
+def test_a_result_whose_features_lie_along_the_experiments_still_meets_its_data(monkeypatch):
+    data = sea(20)
+    both, want = era5(data, 20), reference(data, 2)
+    with monkeypatch.context() as before_merging:
+        before_merging.setattr(products, "has_experiments", lambda source: False)
+        model = pipeline.fit(both, n_components=2)
+    assert "expver" in model.dataset.components.dims
+    np.testing.assert_allclose(model.transform(both), want.scores, atol=1e-6)
+    assert model.correlations(both).sizes["expver"] == 2
 
 
 def test_other_experiments_stay_apart():
