@@ -15,7 +15,7 @@ from pipeline.labels.selection import are_dates, is_longitude
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.sources.genotypes import COUNTED
-from pipeline.sources.source import Source
+from pipeline.sources.source import Source, as_text
 from pipeline.store.result import Result
 
 _LABELS_AT_ONCE = 200_000
@@ -114,5 +114,5 @@ def _comparable(labels: xr.Variable, types_differ: bool) -> Array:
         return np.array([each.isoformat() for each in values.flat], "M8[us]" if types_differ else str)
     if values.dtype.kind in "biufmM":
         return values.ravel()
-    text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+    text = as_text(values)
     return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).ravel()

@@ -233,7 +233,7 @@ class Source:
 
 def as_text(labels: Array) -> Array:
     """Labels that a file holds as bytes, decoded. Others are left as they are."""
-    return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
+    return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
 
 
 def _hash(text: str) -> int:

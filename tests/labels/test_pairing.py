@@ -159,3 +159,10 @@ def test_the_same_numbers_with_another_meaning_draw_a_warning(change, message, t
 
 def test_other_spellings_of_a_unit_draw_none():
     assert_found(fit(described()), described(units="millibars", depth="metres", own="kelvin"))
+
+
+def test_names_in_bytes_that_are_no_utf8():
+    data = xr.DataArray(X, {"station": [f"Zürich {i}".encode("latin-1") for i in range(12)]}, ("time", "station"))
+    data["station"] = data["station"].astype("S")
+    model = pipeline.fit(data, n_components=2)
+    np.testing.assert_allclose(model.transform(data[:, ::-1]), SCORES, atol=1e-8)
