@@ -9,10 +9,12 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Box
 from pipeline.core.records import digest
-from pipeline.errors import PipelineWarning, SettingsError, listing, suggestion
+from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, Layout, spread
 from pipeline.labels.matching import match_labels
+from pipeline.labels.pairing import Side, is_counter, pair
 from pipeline.sources import cf
+from pipeline.sources.arrays import from_dataset
 from pipeline.sources.source import Field
 
 _HELD_CELLS = 1_000_000  # larger weights stay in their store, and each task reads its own
@@ -113,15 +115,31 @@ def _check_dims(layout: Layout, field: Field, dims: tuple[str, ...]) -> None:
 
 
 def _aligned(data: Data, field: Field, weights: xr.DataArray) -> xr.Variable:
+    labels, positions = from_dataset(weights.coords.to_dataset(), "weights").coords, {}
     for dim in map(str, weights.dims):
-        if dim in weights.coords and dim in data.source.coords:
-            positions = match_labels(dim, data.source.coords[dim], weights[dim].variable)
-            if (positions < 0).any():
-                raise SettingsError(f"weights lacks {(positions < 0).sum():,} of the data's labels along {dim!r}.")
-            weights = weights.isel({dim: positions})
-        elif weights.sizes[dim] != field.sizes[dim]:
-            raise SettingsError(f"weights has {weights.sizes[dim]:,} entries along {dim!r}, not {field.sizes[dim]:,}.")
-    return weights.variable.compute()
+        wanted, offered = Side.of(dim, field.sizes[dim], data.source.coords), Side.of(dim, weights.sizes[dim], labels)
+        positions[dim] = _positions(dim, wanted, offered, data.source.multi_indexes.get(dim, ()))
+    return weights.variable.compute().isel(positions)
+
+
+def _positions(dim: str, data: Side, weights: Side, levels: Sequence[str]) -> Array | slice:
+    """Of each feature's weight. Names are paired as `transform` pairs them."""
+    if all(dim in side.labels and not is_counter(side.labels[dim]) for side in (data, weights)):
+        positions = match_labels(dim, data.labels[dim], weights.labels[dim])  # features of one label share a weight
+        if (positions < 0).any():
+            raise SettingsError(f"weights lacks {(positions < 0).sum():,} of the data's labels along {dim!r}.")
+        return positions
+    if data.labels and weights.labels:
+        try:
+            return pair(dim, data, weights, levels).positions
+        except InputError:
+            raise SettingsError(
+                f"weights lacks some of the data's labels along {dim!r}, or repeats them. Give one weight for each "
+                "feature, under the data's labels or without any."
+            ) from None
+    if weights.size != data.size:
+        raise SettingsError(f"weights has {weights.size:,} entries along {dim!r}, not {data.size:,}.")
+    return slice(None)
 
 
 def _latitude(data: Data, field: Field) -> xr.Variable:

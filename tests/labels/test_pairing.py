@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import pipeline
-from pipeline.errors import InputError, PipelineWarning
+from pipeline.errors import InputError, PipelineWarning, SettingsError
 from tests.reference import low_rank, reference, sea
 
 X = low_rank(30, 12)
@@ -166,3 +166,18 @@ def test_names_in_bytes_that_are_no_utf8():
     data["station"] = data["station"].astype("S")
     model = pipeline.fit(data, n_components=2)
     np.testing.assert_allclose(model.transform(data[:, ::-1]), SCORES, atol=1e-8)
+
+
+@pytest.mark.parametrize("labels", ["names beside", "names beside a count", "stacked"])
+def test_weights_find_their_features_by_name(labels):
+    data, values = xr.DataArray(X, {"gene": ("x", NAMES)}, ("time", "x")), np.linspace(1, 3, 12)
+    if labels == "stacked":
+        data = xr.DataArray(X.reshape(30, 3, 4), {"a": [5, 6, 7], "b": [2.0, 4, 6, 8]}, ("time", "a", "b"))
+        data = data.stack(x=["a", "b"])
+    weights = data[0].copy(data=values)[np.roll(np.arange(12), 5)]
+    if labels == "names beside a count":
+        data, weights = (each.assign_coords(x=np.arange(12)) for each in (data, weights))
+    found = pipeline.fit(data, weights=weights, n_components=2).dataset.explained_variance
+    np.testing.assert_allclose(found, reference(X, 2, weights=values).variance, rtol=1e-6)
+    with pytest.raises(SettingsError, match="weights lacks some of the data's labels along 'x'"):
+        pipeline.fit(data, weights=weights[1:])
