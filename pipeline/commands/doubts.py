@@ -83,6 +83,6 @@ def _named(result: Result, dims: tuple[str, ...], position: int) -> str:
     for dim, index in zip(dims, np.unravel_index(position, [result.dataset.sizes[dim] for dim in dims]), strict=True):
         along = {name: each for name, each in result.labels([dim]).items() if each.ndim}
         name = dim if dim in along else next((name for name, each in along.items() if each.dtype.kind in "OUT"), None)
-        label = label_text(along[name][int(index)]) if name else index
+        label = label_text(along[name], index) if name else index
         parts.append(f"{dim}={label}" if name in (dim, None) else f"{dim}={index} ({name}={label})")
     return ", ".join(parts)

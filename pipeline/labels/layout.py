@@ -158,7 +158,7 @@ class Data:
         )
         coords = self.source.coords
         parts = (
-            f"{dim}={label_text(coords[dim][i]) if dim in coords and coords[dim].dims == (dim,) else i}"
+            f"{dim}={label_text(coords[dim], i) if dim in coords and coords[dim].dims == (dim,) else i}"
             for dim, i in zip(field.dims, place, strict=True)
         )
         return f"{field.name!r} at {', '.join(parts)}"

@@ -43,7 +43,7 @@ def match_labels(name: str, wanted: xr.Variable, offered: xr.Variable) -> Array:
         found = pd.Index(distinct).get_indexer(want)
     _, first, counts = np.unique(codes, return_index=True, return_counts=True)
     if (twice := (found >= 0) & (counts[found] > 1)).any():
-        label = label_text(wanted[int(twice.argmax())])
+        label = label_text(wanted, twice.argmax())
         raise InputError(f"The label {label} occurs twice along {name!r}, so it cannot be matched.")
     return np.where(found < 0, -1, first[found])
 

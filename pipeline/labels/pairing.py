@@ -78,7 +78,7 @@ def is_counter(labels: xr.Variable) -> bool:
     if (
         not labels.size
         or labels.dtype.kind not in "iufOUST"
-        or str(labels[0].to_numpy()) not in ("0", "1", "0.0", "1.0")
+        or str(labels[:1].to_numpy()[0]) not in ("0", "1", "0.0", "1.0")
     ):
         return False
     numbers = pd.to_numeric(labels.to_numpy().astype(object), errors="coerce")
@@ -147,7 +147,7 @@ def _found(name: str, wanted: xr.Variable, offered: xr.Variable, are_names: bool
     if (positions < 0).any():
         lack = (
             f"lacks {(positions < 0).sum():,} of the fit's {wanted.size:,} labels along {name!r}, such as "
-            f"{label_text(wanted[int(positions.argmin())])}. It runs {extent(offered)}."
+            f"{label_text(wanted, positions.argmin())}. It runs {extent(offered)}."
         )
         if are_names or _is_text(wanted):
             raise InputError(f"The new data {lack} Features are matched by name, so rename them or fit those shared.")
@@ -155,7 +155,7 @@ def _found(name: str, wanted: xr.Variable, offered: xr.Variable, are_names: bool
     # The longitudes 0 and 360 are one place. Two genes of one name are not one gene.
     if (again := pd.Index(positions).duplicated()).any() and not cf.is_longitude(name, wanted):
         raise InputError(
-            f"The fit has the label {label_text(wanted[int(again.argmax())])} twice along {name!r}, so it cannot be "
+            f"The fit has the label {label_text(wanted, again.argmax())} twice along {name!r}, so it cannot be "
             "matched. Give the features in the fit's order, or fit again with distinct labels."
         )
     return positions
@@ -175,7 +175,7 @@ def _found_together(names: Sequence[str], fitted: Side, new: Side) -> Array:
         raise InputError(f"The new data repeats a combination of {listing(names)}, so its features cannot be matched.")
     positions: Array = offered.get_indexer(pd.MultiIndex.from_arrays(old_codes))
     if (positions < 0).any():
-        first = ", ".join(f"{name}={label_text(fitted.labels[name][int(positions.argmin())])}" for name in names)
+        first = ", ".join(f"{name}={label_text(fitted.labels[name], positions.argmin())}" for name in names)
         raise InputError(
             f"The new data is on another grid: it lacks {(positions < 0).sum():,} of the fit's {fitted.size:,} "
             f"features, such as {first}."

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pandas as pd
@@ -173,12 +173,16 @@ def dates_named(source: Source, name: str) -> xr.Variable | None:
 
 
 def extent(labels: xr.Variable) -> str:
-    return f"from {label_text(labels[0])} to {label_text(labels[-1])}"
+    return f"from {label_text(labels, 0)} to {label_text(labels, -1)}"
 
 
-def label_text(label: xr.Variable) -> str:
-    value = label.to_numpy()[()]
-    return str(pd.Timestamp(value) if label.dtype.kind == "M" else value).removesuffix(" 00:00:00")
+def label_text(labels: xr.Variable, position: SupportsIndex = 0) -> str:
+    """Of a single label, or of the one at this position."""
+    # A list, because xarray cannot make a scalar of pandas' intervals, periods and dates with a time zone.
+    value = (labels[[int(position)]] if labels.ndim else labels).to_numpy().ravel()[0]
+    if labels.dtype.kind in "mM":
+        value = pd.Timestamp(value) if labels.dtype.kind == "M" else pd.Timedelta(value)
+    return str(value).removesuffix(" 00:00:00")
 
 
 def positions_of(key: str, labels: xr.Variable, rule: Any, families: xr.Variable | None = None) -> Array:
@@ -371,7 +375,7 @@ def _among(key: str, labels: xr.Variable, wanted: list[Any]) -> Array:
     if part := _date_part(key, labels):  # a record may lack a month, but a misspelt one must not pass
         if wrong := [each for each in absent if each not in _DATE_PARTS[part]]:
             raise SettingsError(
-                f"select names {listing(wrong, 5)}, which is no {part}. Write it like {label_text(labels[0])}."
+                f"select names {listing(wrong, 5)}, which is no {part}. Write it like {label_text(labels, 0)}."
             )
     elif absent:
         raise SettingsError(f"select names {listing(absent, 5)}, which {key!r} lacks. It runs {extent(labels)}.")

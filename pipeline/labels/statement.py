@@ -15,7 +15,7 @@ _LONGEST_LABEL = 40
 def statement(data: Data, selected: Sequence[str]) -> Statement:
     """`selected` has the keys of `select`. No more than a few labels are read."""
     layout, source = data.layout, data.source
-    names = [f"{f.name} ({f.attrs['units']})" if f.attrs.get("units") else f.name for f in layout.fields]
+    names = [f"{f.name} ({f.attrs['units']})" if str(f.attrs.get("units", "")) else f.name for f in layout.fields]
     features = dict.fromkeys(dim for field in layout.fields for dim in layout.feature_dims(field))
     dims = {*layout.sample_dims, *features}
     return [
@@ -43,5 +43,5 @@ def _extent(data: Data, dim: str) -> str:
         return f"{dim} ({size:,})"
     listed = size <= 2 or (size <= _NAMED and labels.dtype.kind not in "iufmM")
     some = labels[: size if listed else 1].compute(), labels[size if listed else -1 :].compute()
-    texts = [" ".join(label_text(each).split())[:_LONGEST_LABEL] for part in some for each in part]
+    texts = [" ".join(label_text(part, i).split())[:_LONGEST_LABEL] for part in some for i in range(part.size)]
     return f"{dim} ({size:,}: {(', ' if listed else ' to ').join(texts)})"

@@ -118,7 +118,7 @@ def _first_fitted(result: Result) -> int | dict[str, str] | None:
     labels = result.labels(result.sample_dims)
     if not set(result.sample_dims) <= set(labels):
         return None
-    return {dim: label_text(labels[dim][0]) for dim in result.sample_dims}
+    return {dim: label_text(labels[dim], 0) for dim in result.sample_dims}
 
 
 def _input_is_at_hand(result: Result) -> bool:

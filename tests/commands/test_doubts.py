@@ -91,3 +91,19 @@ def test_fit_plan_and_repr_say_what_was_understood(solver, tmp_path, caplog):
 def test_labels_in_the_statement_stay_text():
     html = pipeline.fit(TABLE.rename(columns={"a": "<script>"}))._repr_html_()
     assert "&lt;script&gt;" in html and "<script>" not in html
+
+
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [
+        (pd.interval_range(0, 12), "(0, 1] to (11, 12]"),
+        (pd.period_range("2000", periods=12, freq="M"), "2000-01 to 2000-12"),
+        (pd.date_range("2000", periods=12, tz="Europe/Paris"), "2000-01-01 00:00:00+01:00 to 2000-01-12"),
+        (pd.to_timedelta(range(12), "D"), "0 days to 11 days"),
+    ],
+)
+def test_labels_of_pandas_types_are_stated(labels, shown):
+    data = xr.DataArray(low_rank(12, 12), {"a": labels, "b": labels}, ("a", "b"), attrs={"units": np.ones(2)})
+    model = pipeline.fit(data, n_components=2)
+    assert f"a (12: {shown}" in repr(model) and f"b (12: {shown}" in str(pipeline.plan(data))
+    np.testing.assert_allclose(model.transform(data[:, ::-1]), model.dataset.scores, atol=1e-8)
