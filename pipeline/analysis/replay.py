@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.analysis.fitted import Fitted
 from pipeline.core.boxes import Array
-from pipeline.core.names import LEADING_DIMS, MEAN
+from pipeline.core.names import ANOMALY_MEAN, LEADING_DIMS, MEAN
 from pipeline.errors import InputError
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.tile import Window
@@ -51,8 +51,11 @@ class Replay(NamedTuple):
                 da.isnan(fitted.raw) & (factor != 0), fitted.fill / da.where(factor, factor, 1) + offset, centred
             )
         centred = da.where(live & fitted.live_features, centred, 0)
+        matrix = (centred - offset) * factor * live
+        if ANOMALY_MEAN in recipe.replayed and ANOMALY_MEAN not in names:  # the first release did not store it
+            centred = centred - fitted.compute(centred.sum(axis=0) / fitted.n_samples)[0] * live
         _require_fitted_values(fitted, centred, da.nan_to_num(fitted.stored(recipe.tail[0].name)[0]), factor != 0)
-        return cls(recipe, centred, (centred - offset) * factor * live)
+        return cls(recipe, centred, matrix)
 
 
 def _require_fitted_values(fitted: Fitted, centred: Any, std: Any, used: Any) -> None:

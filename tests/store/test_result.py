@@ -91,6 +91,18 @@ def test_format_version_1_opens_whole():
         model.update(field[20:])
 
 
+def test_a_result_without_the_mean_of_its_anomalies_is_analysed(tmp_path):
+    field = sea(steps=48, land=False)
+    settings = {"anomalies": "month", "base_period": [2000, 2001], "center": False, "n_components": 2}
+    pipeline.fit(field, output=tmp_path / "out", **settings)
+    del zarr.open_group(tmp_path / "out", use_consolidated=False)["state/anomaly_mean"]  # as the first release wrote it
+    zarr.consolidate_metadata(tmp_path / "out")
+    model = pipeline.load(tmp_path / "out")
+    anomalies = field.groupby("time.month") - field[:24].groupby("time.month").mean()
+    expected = xr.corr(model.dataset.scores, anomalies, "time")
+    np.testing.assert_allclose(model.correlations(field), expected, atol=1e-6)
+
+
 def test_format_version_2_opens_whole():
     """It is a fit of the first 24 months, with log1p, scale: std, clip: 1.5 and weights: coslat."""
     model = pipeline.load(FIXTURES / "format-2.zarr")
