@@ -118,6 +118,10 @@ def _dense(array: Any) -> Any:
     return array.rechunk({0: runs}, method="tasks").map_blocks(lambda block: np.asarray(block.todense()), meta=meta)
 
 
+def _dense_if_sparse(block: Any) -> Any:
+    return block.toarray() if hasattr(block, "toarray") else block
+
+
 def _gaps_for_mask(block: Any) -> Array:
     return np.ma.filled(block.astype(np.result_type(block.dtype, np.float32)), np.nan)
 
@@ -141,6 +145,9 @@ def from_object(data: Any) -> Source:
             )
         if isinstance(data, np.ma.MaskedArray):
             data = _gaps_for_mask(data)
+        elif data.ndim == 2 and type(getattr(data, "_meta", None)) is np.ndarray:
+            # Dask claims NumPy chunks for those of SciPy's matrices that cannot be sliced, such as coo_matrix.
+            data = data.map_blocks(_dense_if_sparse, meta=data._meta)
         data = xr.DataArray(np.asarray(data) if isinstance(data, np.ndarray) else data, dims=bare_dims(data.ndim))
         data.name = None  # not the name of Dask's graph
     if isinstance(data, xr.DataArray):

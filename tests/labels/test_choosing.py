@@ -140,3 +140,9 @@ def test_sparse_chunks_become_dense_a_few_rows_at_a_time(monkeypatch, kind):
     chunked = da.from_array(x, (40, 12)).map_blocks(kind)
     assert arranged(chunked).layout.fields[0].chunks.steps == (10, 12)
     assert_matches(pipeline.fit(chunked, n_components=2), reference(x, 2))
+
+
+@pytest.mark.parametrize("kind", [scipy.sparse.coo_matrix, scipy.sparse.bsr_matrix])
+def test_sparse_chunks_that_dask_takes_for_dense(kind):
+    x = scipy.sparse.random(90, 20, 0.3, random_state=0).toarray()
+    assert_matches(pipeline.fit(da.from_array(x, (40, 12)).map_blocks(kind), n_components=2), reference(x, 2))
