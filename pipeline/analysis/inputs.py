@@ -15,7 +15,7 @@ from pipeline.labels.selection import are_dates, is_longitude
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.sources.genotypes import COUNTED
-from pipeline.sources.source import Source
+from pipeline.sources.source import Source, as_text
 from pipeline.store.result import Result
 
 _LABELS_AT_ONCE = 200_000
@@ -58,7 +58,7 @@ def arranged(source: Source, result: Result, settings: Settings) -> Data:
     fitted = result.settings.model_copy(update={"sample_dims": result.sample_dims})
     if source.kind != "table" and result.variables.keys() <= source.fields.keys():  # the defaults may have changed
         fitted = fitted.model_copy(update={"variables": tuple(result.variables)})
-    data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted)
+    data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted, result.dims)
     found = {field.name: field for field in data.layout.fields}
     if found.keys() != result.variables.keys():
         raise InputError(f"The fit had the variables {listing(result.variables)}, but the input has {listing(found)}.")
@@ -114,5 +114,5 @@ def _comparable(labels: xr.Variable, types_differ: bool) -> Array:
         return np.array([each.isoformat() for each in values.flat], "M8[us]" if types_differ else str)
     if values.dtype.kind in "biufmM":
         return values.ravel()
-    text = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+    text = as_text(values)
     return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).ravel()

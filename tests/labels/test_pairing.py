@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import pipeline
-from pipeline.errors import InputError, PipelineWarning
+from pipeline.errors import InputError, PipelineWarning, SettingsError
 from tests.reference import low_rank, reference, sea
 
 X = low_rank(30, 12)
@@ -159,3 +159,25 @@ def test_the_same_numbers_with_another_meaning_draw_a_warning(change, message, t
 
 def test_other_spellings_of_a_unit_draw_none():
     assert_found(fit(described()), described(units="millibars", depth="metres", own="kelvin"))
+
+
+def test_names_in_bytes_that_are_no_utf8():
+    data = xr.DataArray(X, {"station": [f"Zürich {i}".encode("latin-1") for i in range(12)]}, ("time", "station"))
+    data["station"] = data["station"].astype("S")
+    model = pipeline.fit(data, n_components=2)
+    np.testing.assert_allclose(model.transform(data[:, ::-1]), SCORES, atol=1e-8)
+
+
+@pytest.mark.parametrize("labels", ["names beside", "names beside a count", "stacked"])
+def test_weights_find_their_features_by_name(labels):
+    data, values = xr.DataArray(X, {"gene": ("x", NAMES)}, ("time", "x")), np.linspace(1, 3, 12)
+    if labels == "stacked":
+        data = xr.DataArray(X.reshape(30, 3, 4), {"a": [5, 6, 7], "b": [2.0, 4, 6, 8]}, ("time", "a", "b"))
+        data = data.stack(x=["a", "b"])
+    weights = data[0].copy(data=values)[np.roll(np.arange(12), 5)]
+    if labels == "names beside a count":
+        data, weights = (each.assign_coords(x=np.arange(12)) for each in (data, weights))
+    found = pipeline.fit(data, weights=weights, n_components=2).dataset.explained_variance
+    np.testing.assert_allclose(found, reference(X, 2, weights=values).variance, rtol=1e-6)
+    with pytest.raises(SettingsError, match="weights lacks some of the data's labels along 'x'"):
+        pipeline.fit(data, weights=weights[1:])
