@@ -177,6 +177,7 @@ class Resources(_Strict):
     )
     scheduler: PathText = Field(None, description="Address or scheduler file of a Dask cluster.")
     workers: int | None = Field(None, ge=1, description="Start this many local worker processes.")
+    device: Literal["cpu", "cuda"] = Field("cpu", description="Where a fit's passes run; cuda is an NVIDIA GPU.")
     scratch: PathText = Field(None, description="Folder for temporary data. Default: beside the output.")
     overwrite: bool = Field(False, description="Replace an earlier result at the output.")
     storage_options: dict[str, Any] = Field(
@@ -195,9 +196,9 @@ class Settings(Resources, Mathematics):
     output: PathText = Field(None, repr=False, description="Path or URL of the result.")
 
 
-RESOURCES = tuple(Resources.model_fields)
+RESOURCES = tuple(name for name in Resources.model_fields if name != "device")  # only a fit can use a GPU
 TRANSFORM = ("variables", "select", "missing", "anomalies", "base_period", *RESOURCES)
-UPDATE = ("variables", "select", "scores", *RESOURCES)
+UPDATE = ("variables", "select", "scores", "device", *RESOURCES)
 CONVERT = ("variables", "sample_dims", "select", *RESOURCES)
 
 ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet")

@@ -68,6 +68,7 @@ def problem_of(
         earlier=moments.moments_of(parent) if parent else None,
         cache_bytes=machine.memory_bytes() // 2 * has_scratch,
         scratch_fits=lambda size: workspace.shortage(size, 0) is None,
+        card=budget.card,
     )
 
 
@@ -83,6 +84,7 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
+    route = route.as_checkpointed(runtime.checkpoints)
     panels = route.stored.restage(workspace.spools / "input", runtime) if route.restaged else route.stored
     matrix = problem.matrix(panels, route.dtype).run_on(runtime, settings.updatable, problem.earlier)
     outcome = decompose(matrix, route)

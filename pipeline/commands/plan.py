@@ -9,11 +9,12 @@ from pipeline.commands.fit import problem_of
 from pipeline.commands.history import is_over
 from pipeline.core import memory
 from pipeline.core.location import storage_errors
-from pipeline.core.memory import format_bytes
+from pipeline.core.memory import Budget, format_bytes
 from pipeline.labels.layout import arrange
 from pipeline.linalg import planner
 from pipeline.linalg.routes import FILL_ROUNDS, Route
 from pipeline.runtime import budget_for
+from pipeline.runtime.cards import with_card
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.store.workspace import Workspace
@@ -41,6 +42,7 @@ class Plan:
     passed_over: Mapping[str, str] = field(default_factory=dict)  # solver -> why
     estimate: bool = False  # the input's size is itself a guess, as for CSV
     notes: tuple[str, ...] = ()
+    device: str = "cpu"  # or "cuda", with the GPU's name and memory
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -57,6 +59,7 @@ class Plan:
             ("reads of the input", f"{self.passes} ({about}{format_bytes(self.bytes_read)} decoded)"),
             ("scratch space", f"{about}{format_bytes(self.scratch_bytes)}{restaged}"),
             ("peak memory", f"{format_bytes(self.peak_memory_bytes)} a process, of {limit}"),
+            ("device", self.device),
             ("blocks", "{}, in tiles of {:,} × {:,}".format(format_bytes(self.block_bytes), *self.tile_shape)),
             ("tasks", f"{self.tasks:,}, {self.threads} at once {where}"),
             *(("note", note) for note in self.notes),
@@ -80,10 +83,12 @@ def plan(settings: Settings) -> Plan:
         settings = settings.model_copy(update={"select": kept})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
+        budget = with_card(budget, settings)
         route, passed_over = planner.choose(problem_of(data, settings, workspace, budget), budget)
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.threads(budget)
-    passes, lines = 1 if route.restaged else route.sweeps, route.matrix.tiling(route.cost.kernel).lines()
+    passes = 1 if route.restaged or route.stays_on_card(budget) else route.sweeps
+    lines = route.matrix.tiling(route.cost.kernel).length
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
     notes = (*source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
     return Plan(
@@ -105,7 +110,15 @@ def plan(settings: Settings) -> Plan:
         passed_over=passed_over,
         estimate=source.stage is not None,
         notes=tuple(filter(None, notes)),
+        device=_device(route, budget),
     )
+
+
+def _device(route: Route, budget: Budget) -> str:
+    if budget.card is None:
+        return "cpu"
+    kept = "stays there" if route.stays_on_card(budget) else "is sent again for each pass, as far as it does not fit"
+    return f"cuda ({budget.card.name}, {format_bytes(budget.card.memory_bytes)} a process); the input {kept}"
 
 
 def _notes(route: Route) -> list[str]:

@@ -63,6 +63,9 @@ class DenseTile(Tile):
         self.gaps = Gaps(gaps.columns[columns], None if gaps.cells is None else gaps.cells[:, columns])
         self.window = self.window.of_columns(columns)
 
+    def edit_densely(self, edit: Callable[[Any], None]) -> None:
+        edit(self)
+
     def fill(self, holes: Array, estimates: Array) -> None:
         self.values = np.where(holes, estimates, self.values)
         left = self.gaps.mask & ~holes

@@ -1,5 +1,6 @@
 """The prepared matrix, streamed along its long side. It learns its own preparation on the way."""
 
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from pipeline.kernels.tile import BadValueError
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
+from pipeline.linalg.feeding import CardFeed
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.tiling import Tiling
 from pipeline.prepare.recipe import Recipe
@@ -77,11 +79,14 @@ class Loadings(NamedTuple):
 
 
 class Matrix(ABC):
-    def __init__(self, data: Data, panels: Panels, recipe: Recipe, weights: Weights, dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self, data: Data, panels: Panels, recipe: Recipe, weights: Weights, dtype: np.dtype[Any], on_card: bool = False
+    ) -> None:
         self.data, self.panels, self.recipe, self.weights = data, panels, recipe, weights
         self.dtype = dtype  # of the products
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
+        self.on_card, self._id = on_card, uuid.uuid4().hex
 
     def run_on(self, runtime: Runtime, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Until now it could only be planned. `earlier` has the moments of samples that an earlier fit read."""
@@ -109,7 +114,7 @@ class Matrix(ABC):
     def tiling(self, kernel: Kernel[Any], known: Known | None = None) -> Tiling:
         live, known = self.known.census and self.live, {**(known or {}), "fill": self.known.fill}
         panels = self.panels.without_readers()
-        return Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse)
+        return Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse, self.on_card)
 
     @property
     def live(self) -> Array:
@@ -126,6 +131,8 @@ class Matrix(ABC):
         return value
 
     def _run(self, job: Job[Partial], title: str, name: str) -> Partial:
+        if self.on_card:
+            job.feed = CardFeed.of(job, self.panels, self._id, self.runtime.budget, self.runtime.threads)
         try:
             partial = self.runtime.run(job, title, f"{self.attempt}-{name}")
         except BadValueError as error:

@@ -7,6 +7,7 @@ import numpy as np
 from pipeline.core import memory
 from pipeline.core.memory import PROCESS_BYTES, Budget, format_bytes
 from pipeline.errors import InputError, SettingsError
+from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.routes import Problem, Route
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
@@ -46,15 +47,17 @@ def best_way(problem: Problem, solver: str, stored: Panels, restaged: bool, budg
     single = (
         not SOLVERS[solver].most_precise
         and np.result_type(layout.dtype, np.float32) == np.float32
+        and problem.card is None
         and problem.target.tolerance >= 5e-7
         and not problem.updatable  # moments cannot be made more precise once their samples are gone
         and problem.recipe.missing != "iterate"
         and stored.long * stored.short**2 >= SINGLE_FROM_FLOPS
     )
     dtype = np.dtype(np.float32 if single else np.float64)
-    sparse = stored.sparse and problem.recipe.keeps_sparse
+    sparse = stored.sparse and problem.recipe.keeps_sparse and problem.card is None
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
-    costs = SOLVERS[solver].costs(Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended))
+    long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
+    costs = SOLVERS[solver].costs(Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended))
     routes = [Route(problem, solver, stored, restaged, dtype, cost, problem.modes) for cost in costs]
     if not (fitting := [route for route in routes if route.threads(budget)]):
         return min(routes, key=lambda route: route.least_memory(budget))
@@ -109,6 +112,8 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
+    if not other.threads(budget) and other.least_memory(budget) <= budget.memory_bytes:
+        return "needs more memory than the GPU has"
     if not other.threads(budget):
         return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
     if other.lacks_scratch and not chosen.lacks_scratch:

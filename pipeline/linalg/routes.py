@@ -9,9 +9,10 @@ import numpy as np
 
 from pipeline.core import memory
 from pipeline.core.location import Location
-from pipeline.core.memory import Budget, Footprint
+from pipeline.core.memory import Budget, Card, Footprint
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
+from pipeline.linalg import card_costs
 from pipeline.linalg.factors import writing_footprint
 from pipeline.linalg.matrix import Matrix
 from pipeline.linalg.panels import Panels
@@ -21,6 +22,7 @@ from pipeline.linalg.tall_passes import TallSum
 from pipeline.linalg.wide import WideMatrix
 from pipeline.prepare.recipe import Recipe
 from pipeline.runtime.jobs import Job
+from pipeline.store.checkpoints import Checkpoints
 from pipeline.store.schema import FeatureTable
 
 FILL_ROUNDS = 10  # a guess
@@ -46,6 +48,7 @@ class Problem:
     earlier: TallSum | None = None  # the moments that an update starts from
     cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
     scratch_fits: Callable[[int], bool] = lambda size: True
+    card: Card | None = None
 
     @property
     def n_samples(self) -> int:
@@ -64,7 +67,8 @@ class Problem:
         return scores + 8 * layout.n_features * numbers
 
     def matrix(self, panels: Panels, dtype: np.dtype[Any]) -> Matrix:
-        return (WideMatrix if panels.wide else TallMatrix)(self.data, panels, self.recipe, self.weights, dtype)
+        kind = WideMatrix if panels.wide else TallMatrix
+        return kind(self.data, panels, self.recipe, self.weights, dtype, on_card=self.card is not None)
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,10 @@ class Route:
     def seconds(self) -> float:
         """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
         panels, kernel = self.matrix.panels, self.cost.kernel
-        cells = panels.scan.nbytes / 4 if panels.sparse and kernel.takes_sparse else panels.long * panels.short
-        seconds = self.cost.seconds + self.sweeps * (panels.scan.read_seconds + cells * _PREPARE_SECONDS)
+        card, cells = self.problem.card, panels.long * panels.short
+        cells = panels.scan.nbytes // 4 if panels.sparse and kernel.takes_sparse and not card else cells
+        reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
+        seconds = self.cost.seconds + reading + self.sweeps * cells * _PREPARE_SECONDS
         if self.restaged:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
@@ -130,7 +136,29 @@ class Route:
         """The readers' libraries stay loaded throughout, and so does the design of a regression."""
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         resident = readers + 32 * self.problem.data.layout.n_samples * bool(self.problem.recipe.design)
+        if self.problem.card:
+            resident, pinned = resident + card_costs.HOST_BYTES, card_costs.PINNED_BYTES
+            footprints = [replace(each, task=each.task + pinned, card=self._card_bytes) for each in footprints]
         return [replace(each, resident=resident) for each in footprints]
+
+    @cached_property
+    def _card_bytes(self) -> int:
+        return max(map(card_costs.fold_bytes, [*self.passes, *self._closing[0]]))
+
+    def stays_on_card(self, budget: Budget) -> bool:
+        """Whether passes after the first read nothing. On a cluster, a block's next task may run elsewhere."""
+        if budget.card is None or budget.workers > 1:
+            return False
+        work = self.threads(budget) * self._card_bytes
+        return work + card_costs.stored_bytes(self.matrix.panels) <= budget.card.memory_bytes
+
+    def as_checkpointed(self, checkpoints: Checkpoints) -> "Route":
+        """A GPU and a CPU may start in different precisions. Each goes on in the one that the other began."""
+        names = checkpoints.names() | checkpoints.within("segments").names()
+        for dtype in (self.dtype, np.dtype(np.float64), np.dtype(np.float32)):
+            if any(name.startswith(f"0-{self.solver}-{dtype}") for name in names):
+                return self if dtype == self.dtype else replace(self, dtype=dtype)
+        return self
 
     @cached_property
     def footprints(self) -> list[Footprint]:

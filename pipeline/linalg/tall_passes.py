@@ -58,7 +58,8 @@ class SumPass(Job[TallSum], Generic[Total]):
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> TallSum:
         size, ignored = self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
         census, mean = Census.of_nothing(size * self.centres), Mean.of_nothing(size * self.centres)
-        total, bridges = self.kernel.start(size), []
+        device = self.tiling.device
+        total, bridges = device.summing(self.kernel, size), []
         for _, blocks in reads:
             for _, tile in _tiles(self.tiling, blocks, self.steps):
                 if self.centres:
@@ -66,13 +67,13 @@ class SumPass(Job[TallSum], Generic[Total]):
                     census = census.merge(gaps.census(len(tile.live), True, tile.window.row_numbers))
                     mean, bridge = mean.merge(tile.centre())
                     bridges += [bridge] * bool(bridge.any())
-                self.kernel.add(total, tile.operand(self.tiling.dtype))
+                total.add(tile.operand(self.tiling.dtype))
                 if len(bridges) == self._batch:
-                    self.kernel.add(total, np.array(bridges))
+                    total.add(device.put(np.array(bridges)))
                     bridges.clear()
         if bridges:
-            self.kernel.add(total, np.array(bridges))
-        return TallSum(census, mean, total)
+            total.add(device.put(np.array(bridges)))
+        return TallSum(census, mean, total.on_host())
 
     def merge(self, first: TallSum, second: TallSum) -> TallSum:
         mean, bridge = first.mean.merge(second.mean)
@@ -107,8 +108,10 @@ class ScorePass(Gathering):
     def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
         tiling, modes = self.tiling, len(self.offset)
         scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), tiling.dtype)
+        device = tiling.device
+        directions = device.put(self.directions)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
-            np.add(tile.operand(tiling.dtype) @ self.directions, self.offset, out=part, casting="same_kind")
+            np.add(device.get(tile.operand(tiling.dtype) @ directions), self.offset, out=part, casting="same_kind")
             part[~tile.live] = np.nan
         return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)

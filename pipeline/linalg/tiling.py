@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.device import Device
 from pipeline.kernels.tile import Tile, Window
+from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.prepare.recipe import Recipe
 from pipeline.prepare.step import Known
 from pipeline.runtime.jobs import Block
+
+if TYPE_CHECKING:
+    from pipeline.kernels.cuda.blocks import CudaBlock
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,22 @@ class Tiling:
     live: Array | None  # along the short side, once it has been counted
     square: bool = False  # the tiles are added to a total of short × short
     takes_sparse: bool = True
+    on_card: bool = False  # the blocks come from a `CardFeed`
+
+    @property
+    def device(self) -> Device:
+        if not self.on_card:
+            return Device()
+        from pipeline.kernels.cuda.device import CudaDevice
+
+        return CudaDevice()
+
+    @property
+    def length(self) -> int:
+        """Of the tiles that are cut. A GPU takes longer ones, unless the host works on each of them too."""
+        if not self.on_card or self.recipe.work_bytes(1, 1) or self.recipe.missing == "drop":
+            return self.lines()
+        return min(self.panels.lines, card_costs.tile_length(self.panels.short))
 
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""
@@ -35,6 +56,9 @@ class Tiling:
         return self.panels.sparse and self.takes_sparse and self.recipe.keeps_sparse
 
     def cut(self, blocks: list[Block], window: Window, sparse: bool = True) -> Iterator[tuple[slice, Tile]]:
+        if self.on_card:
+            block: CudaBlock = blocks[0].values
+            return block.cut(window, self.length, self.recipe.genotypes)
         return cut(
             self.panels.as_matrix(blocks),
             window,

@@ -69,13 +69,13 @@ class SumPass(Job[WideSum], Generic[Total]):
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> WideSum:
         size = self.tiling.panels.short
-        census, tally, total = Census.of_nothing(size), np.zeros(3), self.kernel.start(size)
+        census, tally, total = Census.of_nothing(size), np.zeros(3), self.tiling.device.summing(self.kernel, size)
         for _, (block,) in reads:
             for tile, columns, known, counted in _tiles(self.tiling, self.weights, block, reporting=False):
                 census, factor = census.merge(counted) if counted else census, self.tiling.recipe.factor(known)
                 tally += np.array([len(columns), np.count_nonzero(factor), np.sum((known[MEAN] * factor) ** 2)])
-                self.kernel.add(total, tile.operand(self.tiling.dtype).T)
-        return WideSum(census, tally, total)
+                total.add(tile.operand(self.tiling.dtype).T)
+        return WideSum(census, tally, total.on_host())
 
     def merge(self, first: WideSum, second: WideSum) -> WideSum:
         total = self.kernel.merge(first.total, second.total)
@@ -109,7 +109,8 @@ class LoadingPass(Job[LoadingSum]):
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> LoadingSum:
         panels, recipe, modes = self.tiling.panels, self.tiling.recipe, self.table.modes
-        gram, scores = np.zeros((modes, modes)), np.zeros((len(self.basis), modes))
+        device = self.tiling.device
+        gram, scores, basis = np.zeros((modes, modes)), device.zeros((len(self.basis), modes)), device.put(self.basis)
         pieces: list[tuple[int, Piece]] = []
         for number, (block,) in reads:
             random = np.random.default_rng(number)
@@ -119,8 +120,8 @@ class LoadingPass(Job[LoadingSum]):
                 values = tile.operand(self.tiling.dtype)
                 spare = random.standard_normal((len(columns), modes - self.basis.shape[1]), self.basis.dtype)
                 spare *= (self.too_few | (recipe.factor(known) != 0))[:, None]
-                loadings = np.hstack([values.T @ self.basis, spare])
-                scores += values @ loadings
+                loadings = np.hstack([device.get(values.T @ basis), spare])
+                scores += values @ device.put(loadings)
                 loadings = loadings.astype(float, copy=False)
                 gram += loadings.T @ loadings
                 self.table.fill(
@@ -129,7 +130,7 @@ class LoadingPass(Job[LoadingSum]):
             pieces += [
                 (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
             ]
-        return LoadingSum(gram, scores, tuple(pieces))
+        return LoadingSum(gram, device.get(scores), tuple(pieces))
 
     def merge(self, first: LoadingSum, second: LoadingSum) -> LoadingSum:
         return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces)

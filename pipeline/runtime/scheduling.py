@@ -26,7 +26,7 @@ class Runtime(ABC):
         """Fold every segment and merge the partials. `name` must be unique among the passes of the run."""
         checkpoints = self.checkpoints.within("segments").within(name)
         if saved := count_saved(checkpoints):
-            total = len(job.scan.segments(job.partial_bytes))
+            total = len(job.segments())
             log.info("%s: resuming with %d of %d segments done", title, saved, total)
         partial: Partial = self._execute(job, title, checkpoints, saved)
         warn_of_damage(checkpoints, title)

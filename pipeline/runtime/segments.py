@@ -50,8 +50,9 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
         touch_blas_workspace()
         start = time.monotonic()
         # NumPy's warnings are off because the jobs look for NaN and overflow, and report them with their labels.
-        with np.errstate(all="ignore"), closing(_reads(work.job.scan, segment, supplied, check)) as reads:
-            partial = work.job.fold(reads)
+        job, read = work.job, _reader(work.job.scan, supplied, check)
+        with np.errstate(all="ignore"), closing(_reads(job.scan, segment, read)) as reads:
+            partial = job.feed.fold(job, segment, read, check) if job.feed else job.fold(reads)
         check()
         if _worth_saving(work.job, time.monotonic() - start):
             work.checkpoints.save(name, partial)
@@ -83,7 +84,7 @@ def merge_partials(work: Work, first: Any, second: Any) -> Any:
         return work.job.merge(first, second)
 
 
-def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) -> Reads:
+def _reader(scan: Scan, supplied: Sequence[Any], check: Check) -> Callable[..., tuple[int, list[Block]]]:
     def read(number: int, slot: int = 0) -> tuple[int, list[Block]]:
         check()
         blocks, given = [], iter(supplied)
@@ -100,6 +101,10 @@ def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) ->
             blocks.append(Block(part, place, box, values))
         return number, blocks
 
+    return read
+
+
+def _reads(scan: Scan, segment: range, read: Callable[..., tuple[int, list[Block]]]) -> Reads:
     if len(segment) == 1 or not any(part.field.reader.cost.remote for part in scan.parts):
         yield from map(read, segment)
         return
@@ -139,7 +144,7 @@ def segment_tasks(work: Work, name: str, ship_arrays: bool) -> tuple[Graph, list
     job = copy.copy(work.job)
     job.scan = scan = replace(job.scan, parts=tuple(parts))
     graph[name] = DataNode(name, work._replace(job=job))
-    segments = [range(i, i + 1) for i in range(scan.count)] if feeds else scan.segments(job.partial_bytes)
+    segments = [range(i, i + 1) for i in range(scan.count)] if feeds else job.segments()
     keys = [(f"fold-{name}", number) for number in range(len(segments))]
     for key, segment in zip(keys, segments, strict=True):
         fed = [TaskRef((feeds[part], *place)) for part, place in scan.places(segment[0]) if part in feeds]

@@ -15,7 +15,7 @@ from pipeline.core.boxes import Array, Axis, Grid, Index, compact, shape_of
 from pipeline.errors import InputError, PipelineWarning, listing
 from pipeline.sources.cf import calendar_of
 from pipeline.sources.decoding import UNDECODED_UNITS
-from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, PackedCalls, ReadCost, Reader, Request, Source
 
 _WORTH_OPENING = 2_000_000  # bytes; for a smaller read, opening the file takes most of the time
 _FEW_FILES = 8
@@ -29,6 +29,13 @@ class _Joined(Reader):
         most = ReadCost(*map(max, zip(*(astuple(each.cost) for each in self.readers), strict=True)))
         resident = most.resident_bytes + _FILE_BYTES * len(fields)
         self.cost = replace(most, block_copies=most.block_copies + 1, resident_bytes=resident)
+        self.is_packed = axis == 0 and all(each.is_packed for each in self.readers)
+
+    def read_packed(self, index: Index) -> PackedCalls:
+        split = self.files.split(index[0])
+        parts = [self.readers[number].read_packed((within, index[1])) for number, within, _ in split]
+        order = np.argsort(np.r_[tuple(places for _, _, places in split)])
+        return parts[0]._replace(codes=np.concatenate([each.codes for each in parts])[compact(order)])
 
     def read(self, index: Index, out: Array) -> Array:
         before, after = index[: self.axis], index[self.axis + 1 :]

@@ -9,18 +9,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pipeline.core.boxes import Array, Grid, Index
+from pipeline.core.boxes import Array, Axis, Grid, Index, length
 from pipeline.core.location import Location
 from pipeline.errors import InputError, require
 from pipeline.sources import finding, genotypes
-from pipeline.sources.source import Field, ReadCost, Reader, Request, Source
+from pipeline.sources.source import Field, PackedCalls, ReadCost, Reader, Request, Source
 
 _MAGIC = b"\x6c\x1b\x01"  # the last byte says that each variant's calls lie together
 _SAMPLES_A_READ = 4096  # a variant's calls lie together, so a read of fewer samples would mostly seek
+_MAPPED_BYTES = 4_000_000  # of the file at a time, since mapped pages count as the process's memory
 
 
 class BedReader(Reader):
     """Reads blocks of (variant, sample), which is the file's own order."""
+
+    is_packed = True
 
     def __init__(self, path: str, shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
         self.path, self.shape, self.dtype = path, shape, dtype
@@ -46,6 +49,20 @@ class BedReader(Reader):
         except ValueError as error:
             raise InputError(f"Cannot read {self.path}: {error}. Restore the file.") from None
         return out
+
+    def read_packed(self, index: Index) -> PackedCalls:
+        samples, width = np.r_[index[1]], -(-self.shape[1] // 4)
+        wanted = slice(samples.min() // 4, samples.max() // 4 + 1)
+        codes = np.empty((length(index[0]), length(wanted)), np.uint8)
+        windows = Axis.regular(self.shape[0], _MAPPED_BYTES // width)
+        try:
+            for number, within, places in windows.split(index[0]):
+                run = windows.piece(number)
+                rows = np.memmap(self.path, np.uint8, "r", len(_MAGIC) + run.start * width, (length(run), width))
+                codes[places] = rows[within, wanted]
+        except ValueError as error:
+            raise InputError(f"Cannot read {self.path}: {error}. Restore the file.") from None
+        return PackedCalls(codes, (samples - 4 * wanted.start).astype(np.int32))
 
 
 def open_source(locations: Sequence[Location], request: Request) -> Source:

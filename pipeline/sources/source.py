@@ -5,7 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -29,8 +29,21 @@ class ReadCost:
     edge_bytes: int = 0  # the part of `work_bytes` that only a partly read chunk needs, such as the array's last
 
 
+class PackedCalls(NamedTuple):
+    """A block of variants × samples in PLINK's own code, four calls to a byte."""
+
+    codes: Array  # a row of bytes for each variant
+    places: Array  # of each sample's call in those rows
+    transposed: bool = False  # it stands for samples × variants
+
+    @property
+    def T(self) -> "PackedCalls":
+        return self._replace(transposed=not self.transposed)
+
+
 class Reader(ABC):
     cost = ReadCost()
+    is_packed = False  # it has `read_packed`
 
     @abstractmethod
     def read(self, index: Index, out: Array) -> Any:
@@ -39,6 +52,10 @@ class Reader(ABC):
         `out` has the block's shape and dtype. Fill and return it, or leave it untouched and return another
         array, which the caller never changes. A sparse reader gets an empty `out` and returns CSR or CSC.
         """
+
+    def read_packed(self, index: Index) -> PackedCalls:
+        """The block without decoding it, for a GPU to do that."""
+        raise NotImplementedError
 
     def selected(self, index: tuple[Positions | int, ...]) -> "Reader":
         return _Selected(self, index)
@@ -50,6 +67,10 @@ class Reader(ABC):
 class _Transposed(Reader):
     def __init__(self, reader: Reader, order: tuple[int, ...]) -> None:
         self.reader, self.order, self.cost = reader, order, replace(reader.cost, edge_bytes=0)
+        self.is_packed = reader.is_packed and order == (1, 0)
+
+    def read_packed(self, index: Index) -> PackedCalls:
+        return self.reader.read_packed(index[::-1]).T
 
     def read(self, index: Index, out: Array) -> Any:
         stored = tuple(index[self.order.index(dim)] for dim in range(len(index)))
@@ -61,6 +82,10 @@ class _Transposed(Reader):
 class _Selected(Reader):
     def __init__(self, reader: Reader, index: tuple[Positions | int, ...]) -> None:
         self.reader, self.index, self.cost = reader, index, replace(reader.cost, edge_bytes=0)
+        self.is_packed = reader.is_packed and not any(isinstance(each, int) for each in index)
+
+    def read_packed(self, index: Index) -> PackedCalls:
+        return self.reader.read_packed(tuple(map(compose, self.index, index)))  # type: ignore[arg-type]
 
     def read(self, index: Index, out: Array) -> Any:
         inner = iter(index)
