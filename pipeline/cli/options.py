@@ -19,6 +19,8 @@ _METAVARS = {
     "clip": "NUMBER",
     "tolerance": "NUMBER",
     "workers": "COUNT",
+    "header": "COUNT",
+    "delimiter": "CHARACTER",
     "seed": "INTEGER",
     **dict.fromkeys(_NAMES, "NAME[,NAME]"),
     **dict.fromkeys(_YAML, "YAML"),

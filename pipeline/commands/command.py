@@ -16,6 +16,7 @@ from pipeline.core import records
 from pipeline.core.location import Location
 from pipeline.core.names import STATE
 from pipeline.errors import SettingsError
+from pipeline.labels.weights import digest_of
 from pipeline.runtime.datasets import MemoryOutput, Output
 from pipeline.settings import Mathematics, Settings, parse
 from pipeline.sources.source import Source
@@ -65,7 +66,7 @@ class Command(ABC, Generic[Outcome]):
 
         None if an argument is data, whose contents are not compared.
         """
-        settings, weights = self.settings, self.settings.weights
+        settings = self.settings
         arguments = {k: v.dataset.attrs["id"] if isinstance(v, Result) else v for k, v in self._arguments().items()}
         # In a transform, a setting that is not given means that of the fit, and not its default.
         given = sorted(settings.model_fields_set & Mathematics.model_fields.keys()) if arguments else []
@@ -73,10 +74,7 @@ class Command(ABC, Generic[Outcome]):
             text = json.dumps([type(self).__name__, settings.saved(), given, arguments], default=_number)
         except TypeError:
             return None
-        if not hasattr(weights, "dims"):
-            return records.digest(text)
-        labels = [str(each.values.tolist()) for each in getattr(weights, "coords", {}).values()]
-        return records.digest((text, str(weights.dims), weights.to_numpy(), *labels))
+        return records.digest((text, digest_of(settings.weights)))
 
     def to_json(self) -> str:
         """For another process to run. It leaves out `storage_options`, which may hold credentials."""

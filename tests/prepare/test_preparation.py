@@ -151,6 +151,7 @@ def test_anomalies_and_trend_are_one_regression(solver, anomalies, detrend, scal
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=2)
 def test_preparation_is_undone_by_reconstruct(solver):
     field = seasonal(sea(lats=5, lons=6, land=False))
     model = pipeline.fit(
@@ -182,6 +183,7 @@ def test_a_gap_holds_the_mean_of_its_own_month_and_time(solver, detrend):
     assert_transform_repeats_scores(model, field)
 
 
+@pytest.mark.mostly_slow(quick=2)
 def test_a_constant_feature_has_loading_zero_and_comes_back(solver):
     x = low_rank(50, 8)
     x[:, 3] = 0.1
@@ -211,6 +213,7 @@ def test_missing_genotype_calls_are_gaps(solver):
         pipeline.fit(calls, solver=solver, scale="binomial", missing="mean")
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_poles_in_float32(solver):
     field = sea(land=False).assign_coords(lat=np.linspace(-90, 90, 7, dtype=np.float32))
     model = pipeline.fit(field, n_components=3, solver=solver, weights="coslat")
@@ -230,3 +233,28 @@ def test_sparse_input_matches_dense(solver):
         model = pipeline.fit(x, n_components=3, solver=solver, **options)
         assert_matches(model, reference(x.toarray(), 3, options.get("center", True), "scale" in options))
         assert_transform_repeats_scores(model, x)
+
+
+@pytest.mark.parametrize("missing", ["error", "drop"])
+def test_gaps_where_the_weight_is_0_are_no_gaps(solver, missing):
+    field = sea()
+    field[::3, 0, 0] = np.nan
+    weights = (field.lat > -60).astype(float)
+    model = pipeline.fit(field, n_components=3, solver=solver, weights=weights, missing=missing)
+    assert_matches(model, reference(flat(sea()), 3, weights=np.repeat(weights.values, 12)))
+    assert_transform_repeats_scores(model, field)
+
+
+@pytest.mark.filterwarnings("ignore:.*nearly all")
+@pytest.mark.parametrize("form", ["csr", "csc"])
+@pytest.mark.parametrize(("dtype", "mean"), [("f4", 1e6), ("f8", 1.7e9)])
+def test_a_sparse_column_with_a_large_mean(solver, form, dtype, mean, single_first):
+    from scipy.sparse import csr_array, random_array
+
+    x = random_array((120, 90), density=0.1, rng=0).toarray() * (1 + np.arange(90) % 7)
+    x[:, 5] = mean + 3 * np.random.default_rng(0).standard_normal(120)
+    x = x.astype(dtype)
+    model = pipeline.fit(csr_array(x).asformat(form), n_components=3, solver=solver)
+    assert_matches(model, reference(x, 3))
+    np.testing.assert_allclose(model.dataset.scores[:, 0], reference(x, 3).scores[:, 0], atol=1e-3)
+    assert_transform_repeats_scores(model, csr_array(x).asformat(form))

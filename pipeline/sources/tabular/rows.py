@@ -3,26 +3,49 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xarray as xr
 
-from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact, compose
 from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.sources.annotations import lazy_labels
 from pipeline.sources.arrays import UNNAMED
 from pipeline.sources.source import Field, ReadCost, Reader, Source
 from pipeline.sources.tabular.batches import as_labels, fill
-from pipeline.sources.tabular.columns import FEATURE, SAMPLE, Roles
+from pipeline.sources.tabular.columns import FEATURE, SAMPLE, Roles, is_row_names
 
 ARROW_BYTES = 60_000_000  # PyArrow's code, and the memory that its allocator keeps after use
 REMOTE_BYTES = 70_000_000  # the client of an object store
 BATCH_BYTES = 4_000_000
 
-Labels = tuple[Callable[[int, int], Array], np.dtype[Any]]  # a column's reader, from a start to a stop row; its type
+_SHORT_TEXT = 100  # bytes; the planner's usual allowance for a label covers this much
+
+
+class Labels(NamedTuple):
+    read: Callable[[int, int], Array]  # from a start row to a stop row
+    dtype: np.dtype[Any]
+    text_bytes: int = 0  # of one label
+
+
+def text_bytes(rows: Sequence[int], sizes: Sequence[int]) -> int:
+    """The bytes to allow for one label, given the rows and bytes of each piece of its column.
+
+    This is the mean over the heaviest stretch, which is made long enough that one huge cell does not decide it.
+    """
+    row_ends, size_ends = np.cumsum([0, *rows]), np.cumsum([0, *sizes])
+    stops = size_ends.searchsorted(size_ends + max(sizes) + 2 * BATCH_BYTES)
+    starts = np.flatnonzero(stops < len(size_ends))
+    means = (size_ends[stops[starts]] - size_ends[starts]) / (row_ends[stops[starts]] - row_ends[starts])
+    return int(means.max(initial=size_ends[-1] / row_ends[-1]))
+
+
+def label_rows(size: int) -> int:
+    """How many labels of this size to decode at once."""
+    return max(1, min(16_384, BATCH_BYTES // max(1, size)))
 
 
 def open_file(location: Location, cache_type: str = "none", **options: Any) -> Any:
@@ -52,19 +75,23 @@ class Rows(ABC):
     def picked(self, rows: Positions, columns: Sequence[str], size: int) -> Iterator[tuple[pa.RecordBatch, Positions]]:
         """Batches that hold just these rows, each with its rows' places among `rows`."""
         for group, within, target in self.groups.split(rows):
-            order = np.argsort(np.r_[within], kind="stable")
-            wanted, places, start = np.r_[within][order], np.r_[target][order], 0
+            last, start = within.stop - 1 if isinstance(within, slice) else within.max(), 0
             for batch in self.batches(group, columns, size):
-                low, high = wanted.searchsorted([start, start + len(batch)])
-                if high > low:
-                    own = compact(wanted[low:high] - start)
-                    yield batch[own] if isinstance(own, slice) else batch.take(own), compact(places[low:high])
-                if high == len(wanted):
+                if isinstance(within, slice):
+                    low, high = max(within.start, start), min(within.stop, start + len(batch))
+                    if high > low:
+                        places = compose(target, slice(low - within.start, high - within.start))
+                        yield batch[low - start : high - start], places
+                elif len(inside := np.flatnonzero((within >= start) & (within < start + len(batch)))):
+                    yield batch.take(within[inside] - start), compose(target, compact(inside))
+                if (start := start + len(batch)) > last:
                     break
-                start += len(batch)
 
-    def labels(self, column: str, dtype: np.dtype[Any], start: int, stop: int) -> Array:
-        batches = self.picked(slice(start, stop), [column], 16_384)
+    def labels(self, column: str, dtype: np.dtype[Any], size: int) -> Labels:
+        return Labels(partial(self._read_labels, column, dtype, label_rows(size)), dtype, size)
+
+    def _read_labels(self, column: str, dtype: np.dtype[Any], size: int, start: int, stop: int) -> Array:
+        batches = self.picked(slice(start, stop), [column], size)
         return np.concatenate([as_labels(batch[column], dtype) for batch, _ in batches])
 
 
@@ -96,8 +123,14 @@ def table_source(
     name: str, roles: Roles, groups: Axis, reader: Reader, labels: Mapping[str, Labels], files: Sequence[Location] = ()
 ) -> Source:
     chunks = Grid((groups, Axis.regular(roles.width, roles.width)))
-    coords = {FEATURE: xr.Variable(FEATURE, np.array(roles.feature_names, object))}
-    for column, (read, dtype) in labels.items():
-        coords[roles.labels[column]] = lazy_labels(SAMPLE, read, groups.size, dtype)
-    field = Field(UNNAMED, (SAMPLE, FEATURE), chunks, roles.dtype, reader)
+    rows, columns = (FEATURE, SAMPLE) if roles.transposed else (SAMPLE, FEATURE)
+    coords = {columns: xr.Variable(columns, np.array(roles.feature_names, object))}
+    for column, (read, dtype, size) in labels.items():
+        long = size if dtype.kind == "O" and size > _SHORT_TEXT else 0
+        coords[roles.labels[column]] = lazy_labels(rows, read, groups.size, dtype, long)
+    if roles.row_names is not None and roles.row_names in labels:
+        coords[FEATURE] = coords[roles.labels[roles.row_names]]
+        if is_row_names(roles.row_names):  # it has no name of its own to be kept under
+            del coords[roles.labels[roles.row_names]]
+    field = Field(UNNAMED, (rows, columns), chunks, roles.dtype, reader)
     return Source(name, {UNNAMED: field}, coords, "table", tuple(files), sample_dims=(SAMPLE,), notes=roles.notes)
