@@ -35,6 +35,8 @@ class _Joined(Reader):
     def read_packed(self, index: Index) -> PackedCalls:
         split = self.files.split(index[0])
         parts = [self.readers[number].read_packed((within, index[1])) for number, within, _ in split]
+        if not all(np.array_equal(each.places, parts[0].places) for each in parts):  # their samples are in other orders
+            parts = [each.in_order() for each in parts]
         order = np.argsort(np.r_[tuple(places for _, _, places in split)])
         return parts[0]._replace(codes=np.concatenate([each.codes for each in parts])[compact(order)])
 

@@ -44,6 +44,13 @@ class PackedCalls(NamedTuple):
     def T(self) -> "PackedCalls":
         return self._replace(transposed=not self.transposed)
 
+    def in_order(self) -> "PackedCalls":
+        """Packed again, so that the first sample has the first place, and so on."""
+        places = np.pad(self.places, (0, -len(self.places) % 4)).reshape(-1, 4).T
+        fours = ((self.codes[:, each // 4] >> (2 * (each % 4)).astype(np.uint8)) & 3 for each in places)
+        codes = np.bitwise_or.reduce([each << 2 * number for number, each in enumerate(fours)])
+        return self._replace(codes=codes, places=np.arange(len(self.places), dtype=np.int32))
+
 
 class Reader(ABC):
     cost = ReadCost()

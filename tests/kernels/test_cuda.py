@@ -17,7 +17,6 @@ from pipeline.linalg import card_costs, feeding
 from pipeline.linalg.operator import Operator
 from pipeline.runtime import cards
 from pipeline.settings import Resources
-from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.plink import BedReader
 from tests import test_settings_together as together
 from tests.reference import SOLVERS, assert_matches, low_rank, reference, store, with_singular_values
@@ -146,8 +145,9 @@ def test_genotypes_are_decoded_on_the_card(solver, scale, selected, small_tiles,
     calls[random.random(calls.shape) < 0.03] = np.nan
     for number, run in enumerate([slice(0, 61), slice(61, 150)], 1):
         names = [f"v{i}" for i in range(150)[run]]
-        labels = {"chromosome": [str(number)] * len(names), "sid": names, "iid": [f"s{i}" for i in range(95)]}
-        bed_reader.to_bed(tmp_path / f"chr{number}.bed", calls[:, run], labels)
+        people = random.permutation(95) if selected and number == 2 else np.arange(95)
+        labels = {"chromosome": [str(number)] * len(names), "sid": names, "iid": [f"s{i}" for i in people]}
+        bed_reader.to_bed(tmp_path / f"chr{number}.bed", calls[people, run], labels)
     rows, columns = (np.flatnonzero(random.random(size) < 0.7) for size in calls.shape)
     select = {"sample": [f"s{i}" for i in rows], "variant": [f"v{i}" for i in columns]} if selected else None
     calls = (calls[rows][:, columns] if selected else calls).astype(float)
@@ -182,13 +182,13 @@ def test_a_bad_value_is_named_as_on_the_host(value, settings, words, solver, sma
 
 @pytest.mark.parametrize(("share", "least", "most"), [(2, 1, 1), (0.5, 1.5, 99)])
 def test_blocks_stay_on_the_card_while_there_is_room(share, least, most, small_tiles, monkeypatch):
-    values, cells, read, offer = low_rank(400, 300), [], NumpyReader.read, cards.kept_blocks.offer
+    values, cells, send, offer = low_rank(400, 300), [], blocks.send, cards.kept_blocks.offer
 
-    def counting(self, index, out):
-        cells.append(out.size * np.shares_memory(self.array, values))
-        return read(self, index, out)
+    def counting(block, by_rows):
+        cells.append(block.size)
+        return send(block, by_rows)
 
-    monkeypatch.setattr(NumpyReader, "read", counting)
+    monkeypatch.setattr(blocks, "send", counting)
     monkeypatch.setattr(cards.kept_blocks, "offer", lambda *first: offer(*first[:3], share * values.nbytes))
     before = cupy.get_default_memory_pool().used_bytes()
     assert_matches(fit(values, n_components=4, solver="krylov"), reference(values, 4))
