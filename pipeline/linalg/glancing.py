@@ -22,7 +22,7 @@ class Glancing(Job[tuple[Any, Doubts]]):
 
     def __init__(self, job: Job[Any]) -> None:
         self.scan, self.partial_bytes, self.repeats = job.scan, job.partial_bytes, job.repeats
-        self.job = copy.copy(job)
+        self.job, self.feed = copy.copy(job), job.feed
         self.job.scan = replace(job.scan, parts=())  # its readers may hold data, which must not travel twice
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> tuple[Any, Doubts]:

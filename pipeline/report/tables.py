@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.analysis.significance import north
 from pipeline.core.location import redact
 from pipeline.errors import listing
-from pipeline.plots.cells import Cells, Entries
+from pipeline.plots.cells import Cells, Ranking
 from pipeline.plots.style import share_text
 from pipeline.store.result import Result
 
@@ -59,7 +59,7 @@ def largest_loadings(loadings: Mapping[str, Cells]) -> list[Table]:
     return [_table("Largest loadings", "Loading", nlargest(_LISTED, rows, lambda row: abs(row[1]))) for rows in by_mode]
 
 
-def _labelled(cells: Cells, lists: Sequence[Entries], most: int = _LISTED) -> list[list[_Row]]:
+def _labelled(cells: Cells, lists: Sequence[Ranking], most: int = _LISTED) -> list[list[_Row]]:
     """The first entries of each list. All their labels are fetched together, so that each chunk is read once."""
     columns = cells.describe(np.concatenate([each.positions[:most] for each in lists]))
     labels = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
