@@ -14,6 +14,7 @@ from pipeline.store.result import Result
 
 _CELLS_AT_ONCE = 1_000_000
 _VARIABLE_SHARE = 0.95
+_CHOSEN_SHARE = 0.999  # of a table's column that the user listed by name, and so did not overlook
 
 
 def _warn(message: str) -> None:
@@ -33,6 +34,8 @@ def warn_of_dominance(result: Result) -> None:
     total, (variance, variable, position) = sum(totals.values()), largest
     main = max(totals, key=lambda name: totals[name])
     if count > 1 and variance > _nearly_all(count) * total:
+        if len(result.info("settings").get("variables") or ()) > len(totals) and variance < _CHOSEN_SHARE * total:
+            return
         name = _named(result, result.feature_dims(variable), position)
         name = f"{variable!r}{name and ' at '}{name}" if len(totals) > 1 else name
         _warn(
@@ -85,4 +88,4 @@ def _named(result: Result, dims: tuple[str, ...], position: int) -> str:
         name = dim if dim in along else next((name for name, each in along.items() if each.dtype.kind in "OUT"), None)
         label = label_text(along[name], index) if name else index
         parts.append(f"{dim}={label}" if name in (dim, None) else f"{dim}={index} ({name}={label})")
-    return ", ".join(parts)
+    return ", ".join(parts).removesuffix(f" ({name}=)")

@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 import xarray as xr
@@ -54,17 +56,20 @@ def by_gram(matrix: Array, binomial: bool = False) -> Array:
     return _leading(gram, len(matrix))
 
 
+def _by_lanczos(apply: Callable[[Array], Array], size: int, samples: int) -> Array:
+    operator = scipy.sparse.linalg.LinearOperator((size, size), apply, dtype=float)
+    values = scipy.sparse.linalg.eigsh(operator, MODES, tol=1e-7, return_eigenvectors=False, ncv=60)
+    return np.sort(values)[::-1] / (samples - 1)
+
+
 def by_arpack(matrix: Any) -> Array:
-    samples, features = matrix.shape
     mean = np.asarray(matrix.mean(axis=0)).ravel()
 
     def apply(vector: Array) -> Array:
         scores = matrix @ vector - mean @ vector
         return matrix.T @ scores - mean * scores.sum()
 
-    operator = scipy.sparse.linalg.LinearOperator((features, features), apply, dtype=float)
-    values = scipy.sparse.linalg.eigsh(operator, MODES, tol=1e-7, return_eigenvectors=False, ncv=60)
-    return np.sort(values)[::-1] / (samples - 1)
+    return _by_lanczos(apply, matrix.shape[1], matrix.shape[0])
 
 
 def _bare(path: Path, shape: tuple[int, int], chunks: tuple[int, int]) -> zarr.Array:
@@ -147,6 +152,30 @@ def genomes_bed(path: Path) -> Array:
     return reference("genomes.zarr", path.parent)
 
 
+def biobank(path: Path) -> Array:
+    """20,000 people of mixed descent from 24 populations, at 100,000 variants. One call in 200 is missing."""
+    random, people, variants = np.random.default_rng(0), 20_000, 100_000
+    descent = random.dirichlet(np.full(24, 0.05), people).astype(np.float32).T
+    drift = 0.2 * np.arange(1, 25) ** -0.4
+    scatter = np.zeros((people, people), order="F")
+    with path.open("wb") as bed:
+        bed.write(b"\x6c\x1b\x01")
+        for _ in range(variants // 2000):
+            ancestral = random.uniform(0.05, 0.5, (2000, 1))
+            frequencies = ancestral + np.sqrt(ancestral * (1 - ancestral)) * random.normal(0, drift, (2000, 24))
+            chance = frequencies.clip(0.002, 0.998).astype(np.float32) @ descent
+            calls = sum((random.random(chance.shape, np.float32) < chance).view(np.uint8) for _ in range(2))
+            missing = random.random(chance.shape, np.float32) < 0.005
+            codes = np.where(missing, 1, np.array([3, 2, 0], np.uint8)[calls])
+            bed.write(sum(codes[:, place::4] << 2 * place for place in range(4)).tobytes())
+            mean = calls.mean(axis=1, where=~missing, keepdims=True)
+            scaled = np.where(missing, 0, (calls - mean) / np.sqrt(mean * (1 - mean / 2)))
+            scatter = scipy.linalg.blas.dsyrk(1, scaled.T, 1, scatter, overwrite_c=True)
+    path.with_suffix(".fam").write_text("".join(f"family{i} person{i} 0 0 0 -9\n" for i in range(people)))
+    path.with_suffix(".bim").write_text("".join(f"1 rs{i} 0 {1000 * i + 1} A G\n" for i in range(variants)))
+    return _by_lanczos(lambda vector: scipy.linalg.blas.dsymv(1, scatter, vector), people, people)
+
+
 def square(path: Path) -> Array:
     matrix = np.empty((24_000, 20_000))
     for number, block in enumerate(_row_blocks(_bare(path, matrix.shape, (800, 20_000)))):
@@ -162,23 +191,23 @@ def square_tiled(path: Path) -> Array:
     return reference("square.zarr", path.parent)
 
 
-def cells(path: Path) -> Array:
-    """Log counts of 30 kinds of cell, with 400 of 20,000 genes seen in each."""
+def _cells(run: int, path: Path) -> Array:
+    """Log counts of 30 kinds of cell. One gene is seen in each run, 400 in all, and each kind favours a few."""
     import anndata
 
     random = np.random.default_rng(0)
     shares = np.arange(1, 31) ** -0.8
     kinds = random.choice(30, 500_000, p=shares / shares.sum())
-    # One gene is seen in each run of 50, and each kind favours a few of them.
-    favourites = (50 * random.random((30, 400, 64)) ** 3 + random.integers(0, 50, (30, 400, 1))).astype(np.int32) % 50
+    favourites = run * random.random((30, 400, 64)) ** 3 + random.integers(0, run, (30, 400, 1))
+    favourites = favourites.astype(np.int32) % run
     genes = np.empty((500_000, 400), np.int32)
     for start in range(0, 500_000, 10_000):
         draws = random.integers(0, 64, (10_000, 400))
         genes[start : start + 10_000] = favourites[kinds[start : start + 10_000, None], np.arange(400), draws]
-    genes += 50 * np.arange(400, dtype=np.int32)
+    genes += run * np.arange(400, dtype=np.int32)
     values = np.log1p(1 + np.floor(2 * random.standard_exponential(genes.size, np.float32)))
     starts = np.arange(0, genes.size + 1, 400, dtype=np.int32)
-    matrix = scipy.sparse.csr_matrix((values, genes.ravel(), starts), shape=(500_000, 20_000))
+    matrix = scipy.sparse.csr_matrix((values, genes.ravel(), starts), shape=(500_000, 400 * run))
     # pandas 3 makes all text nullable, which anndata writes only when asked to, and in older versions not from Arrow.
     with (
         anndata.settings.override(allow_write_nullable_strings=True),
@@ -256,9 +285,11 @@ MAKERS: dict[str, Callable[[Path], Array]] = {
     "archive": archive,
     "genomes.zarr": genomes,
     "genomes.bed": genomes_bed,
+    "biobank.bed": biobank,
     "square.zarr": square,
     "square-tiled.zarr": square_tiled,
-    "cells.h5ad": cells,
+    "cells.h5ad": partial(_cells, 50),
+    "genes.h5ad": partial(_cells, 5),
     "table.csv": table,
     "many-samples.zarr": many_samples,
     "many-features.zarr": many_features,

@@ -47,6 +47,7 @@ def test_spectra_are_cut_by_wavelength(start, stop, kept, tmp_path):
     np.testing.assert_allclose(model.transform(path), want.scores, atol=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:The sample .* holds nearly all")
 def test_a_last_row_of_totals(tmp_path):
     def with_last(name, numbers):
         return pd.concat([FRAME, pd.DataFrame([[*numbers, name]], columns=FRAME.columns)], ignore_index=True)
@@ -94,6 +95,7 @@ def test_experiments_and_ratings_are_not_long_tables(tmp_path):
         assert pipeline.plan(saved(table, "csv", tmp_path)).n_features == features  # a warning would be an error
 
 
+@pytest.mark.filterwarnings("ignore:The feature .* holds nearly all")
 def test_a_space_after_each_comma_is_no_delimiter(tmp_path):
     values = np.array([[1, 60323, 83.5], [2, 61122, 88.5], [3, 60171, 88.2], [4, 61187, 89.5], [5, 63221, 96.2]])
     np.savetxt(path := tmp_path / "t.csv", values, fmt="%g", delimiter=", ", header="a, b, c", comments="")
