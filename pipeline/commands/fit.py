@@ -73,6 +73,7 @@ def problem_of(
         cache_bytes=machine.memory_bytes() // 2 * has_scratch,
         scratch_fits=lambda size: workspace.shortage(size, 0) is None,
         card=budget.card,
+        spare_bytes=0 if budget.workers or budget.card else machine.spare_bytes(),
     )
 
 
@@ -84,14 +85,14 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     problem = problem_of(data, settings, workspace, runtime.budget, parent)
     route, _ = planner.choose(problem, runtime.budget)
     seen = history.seen_after(parent, data, session, settings.select or {}) if settings.updatable else None
-    cut = f"{route.solver} {route.stored.wide} {route.restaged} {data.source.selection}"
+    cut = f"{route.solver} {route.stored.wide} {route.way.restaged} {data.source.selection}"
     cut += parent.dataset.attrs["id"] if parent else ""
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
     route = route.as_checkpointed(runtime.checkpoints)
-    panels = route.stored.restage(workspace.spools / "input", runtime) if route.restaged else route.stored
-    matrix = problem.matrix(panels, route.dtype).run_on(runtime, settings.updatable, problem.earlier)
+    matrix = route.matrix_of(route.stage(workspace.spools / "input", runtime))
+    matrix.run_on(runtime, settings.updatable, problem.earlier)
     outcome = decompose(matrix, route)
     if parent is not None and matrix.facts.n_samples == parent.dataset.attrs["n_samples"]:
         raise InputError(

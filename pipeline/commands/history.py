@@ -51,9 +51,7 @@ def seen_after(parent: Result | None, data: Data, session: Session, rules: Mappi
         shared = {dim: np.isin(hashes[dim], seen.hashes[slice(*batch[dim])]) for dim in dims if dim in batch}
         if shared and all(each.any() for each in shared.values()):
             count = np.prod([each.sum() for each in shared.values()])
-            first = ", ".join(
-                f"{d}={label_text(labels[d][0], s.argmax())}" for d, s in shared.items() if labels[d]
-            )
+            first = ", ".join(f"{d}={label_text(labels[d][0], s.argmax())}" for d, s in shared.items() if labels[d])
             raise InputError(
                 f"The model has already seen {count:,} of these samples, such as {first}. Leave them out with select."
             )

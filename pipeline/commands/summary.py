@@ -69,7 +69,7 @@ def attributes(
         "id": uuid.uuid4().hex,
         "solver": route.solver,
         "precision": matrix.dtype.name,
-        "passes": 1 if route.restaged else matrix.known.passes,
+        "passes": 1 if route.restaged or route.way.kept else matrix.known.passes,
         "scratch_passes": matrix.known.passes if route.restaged else 0,
         "converged": int(outcome.spectrum.meets(route.problem.target.tolerance)),  # NetCDF has no booleans
         "rank": outcome.spectrum.rank,

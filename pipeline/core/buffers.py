@@ -24,11 +24,11 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if name not in held or held[name].size < size:
         held.pop(name, None)
-        held[name] = _pages(size)
+        held[name] = pages(size)
     return held[name][:size].view(dtype).reshape(shape)
 
 
-def _pages(size: int) -> Array:
+def pages(size: int) -> Array:
     """Large buffers are mapped directly, so that freeing one returns it to the system and not to malloc's heap."""
     if size < 1_000_000 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return np.empty(size, np.uint8)

@@ -7,30 +7,43 @@ import numpy as np
 
 from pipeline.core.boxes import even_slices
 from pipeline.kernels.dense import DenseTile
-from pipeline.kernels.sparse import SparseTile, stays_sparse
+from pipeline.kernels.device import LONGEST_SUM, Device
+from pipeline.kernels.sparse import stays_sparse
 from pipeline.kernels.tile import Tile, Window
 
 _TILE_BYTES = 16_000_000
-_LONGEST_TILE = 4096  # float32 sums lose accuracy with length, and BLAS gains no more speed
+_SHORTEST_BYTES = 1_000_000  # each tile costs some fixed time in Python
+_NUMPY = Device()
 
 
 def tile_length(size: int, itemsize: int, square: bool = False) -> int:
     """The lines in a tile, each of `size` values. Each tile costs a sweep over the total that it is added to, so
     tiles are kept long if that total is `square`."""
-    return min(_LONGEST_TILE, max(_LONGEST_TILE * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
+    longest = LONGEST_SUM if itemsize == 4 else max(LONGEST_SUM, _SHORTEST_BYTES // (size * itemsize))
+    return min(longest, max(LONGEST_SUM * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
 
 
 def cut(
-    block: Any, window: Window, dtype: np.dtype[Any], length: int, *, by_rows: bool, genotypes: bool, sparse: bool
+    block: Any,
+    window: Window,
+    dtype: np.dtype[Any],
+    length: int,
+    *,
+    by_rows: bool,
+    genotypes: bool,
+    sparse: bool,
+    device: Device = _NUMPY,
 ) -> Iterator[tuple[slice, Tile]]:
     """Each tile with its run of rows or of columns. Where `sparse` allows, a sparse block is one tile."""
     size = block.shape[not by_rows]
     if sparse and stays_sparse(block, genotypes):
-        yield slice(0, size), SparseTile(block, dtype, window)
+        yield slice(0, size), device.sparse_tile(block, dtype, window)
         return
     is_sparse = hasattr(block, "toarray")
     block = block.asformat("csr" if by_rows else "csc") if is_sparse else block
+    is_common = block.dtype.isnative and (block.dtype.kind in "iu" or block.dtype.char in "fd")
+    kind = device.dense_tile if is_common else DenseTile
     for run in even_slices(size, length):
         raw = block[run] if by_rows else block[:, run]
         within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))
-        yield run, DenseTile(raw.toarray() if is_sparse else raw, dtype, within, genotypes)
+        yield run, kind(raw.toarray() if is_sparse else raw, dtype, within, genotypes)

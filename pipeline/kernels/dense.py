@@ -56,12 +56,11 @@ class DenseTile(Tile):
 
     def keep_columns(self, columns: Array) -> None:
         """Columns to leave out, such as land, come in runs, and runs copy faster than single columns."""
-        raw, gaps = self.values, self.gaps
+        raw = self.values
         self.values = _like(raw, "live", raw.dtype, len(columns))
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(columns) > 1) + 1).tolist(), len(columns)]):
             self.values[:, start:stop] = raw[:, columns[start] : columns[start] + stop - start]
-        self.gaps = Gaps(gaps.columns[columns], None if gaps.cells is None else gaps.cells[:, columns])
-        self.window = self.window.of_columns(columns)
+        self.gaps, self.window = self.gaps.of_columns(columns), self.window.of_columns(columns)
 
     def edit_densely(self, edit: Callable[[Any], None]) -> None:
         edit(self)
@@ -115,8 +114,11 @@ class DenseTile(Tile):
             np.subtract(self.values, offset, out=self.values, where=self.live[:, None], casting="same_kind")
         if np.any(factor != 1):
             self.values *= np.asarray(factor, self.values.dtype)
-        nothing = np.zeros_like(self.gaps.columns)
-        self.gaps = Gaps(nothing, None if self.live.all() else np.broadcast_to(~self.live[:, None], self.values.shape))
+        self._count_gaps_as_values()
+
+    def _count_gaps_as_values(self) -> None:
+        nothing, shape = np.zeros_like(self.gaps.columns), (len(self.live), len(self.gaps.columns))
+        self.gaps = Gaps(nothing, None if self.live.all() else np.broadcast_to(~self.live[:, None], shape))
 
     def squares(self) -> Array:
         return sum_of_squares(self.values)

@@ -5,7 +5,13 @@ from typing import Any, Generic
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.kernels.dense import DenseTile
+from pipeline.kernels.sparse import SparseTile
+from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Total
+
+STRIP = 32  # compiled products take so many columns at once, so fewer cost no less
+LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 
 
 class Summing(Generic[Total]):
@@ -22,7 +28,14 @@ class Summing(Generic[Total]):
 
 
 class Device:
-    """The host itself, where nothing has to be moved. `kernels.cuda.device` has the other one."""
+    """NumPy on the host. It is the reference for the others, in `kernels.compiled` and `kernels.cuda`."""
+
+    dense_tile: type[DenseTile] = DenseTile
+    sparse_tile: type[SparseTile] = SparseTile
+
+    def packed_tile(self, block: Any, window: Window) -> Tile | None:
+        """A block of genotypes with two bits a call, if this device computes on those."""
+        return None
 
     def put(self, array: Array) -> Any:
         """The array as a tile's operand can be multiplied by it."""

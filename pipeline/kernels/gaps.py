@@ -29,6 +29,9 @@ class Gaps(NamedTuple):
             return self
         return Gaps(self.columns | columns, None if self.cells is None else self.cells | columns)
 
+    def of_columns(self, columns: Array) -> "Gaps":
+        return Gaps(self.columns[columns], None if self.cells is None else self.cells[:, columns])
+
     @property
     def mask(self) -> Array:
         """Broadcasts to the tile."""

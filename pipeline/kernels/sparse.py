@@ -101,11 +101,15 @@ class SparseTile(Tile):
         shift = np.where(np.bincount(columns, minlength=len(right)) == len(left), block[[0]].toarray()[0], 0.0)
         self._set(block.data - shift[columns], right - shift)
 
+    def _column_sums(self) -> Array:
+        block = self.values.block
+        return np.bincount(_lines(block, axis=1), block.data, block.shape[1])
+
     def centre(self) -> Mean:
         self._shift_full_columns()
         block, left, right = self.values
-        rows, columns = len(left), _lines(block, axis=1)
-        mean = np.bincount(columns, block.data, len(right)) / rows
+        rows = len(left)
+        mean = self._column_sums() / rows
         self.values = Shifted(block, left, mean)
         return Mean(np.full(len(right), float(rows)), -right, mean)
 

@@ -102,7 +102,11 @@ class Scatter(Kernel[ScatterSum]):
     and again, twenty times worse than others. So it is measured, on the diagonal.
     """
 
-    title, square, is_complete = "Products", True, True
+    title, square = "Products", True
+
+    def __init__(self, rough: bool = False) -> None:
+        """If it may be `rough`, only its diagonal need be exact, and the rest may have three digits."""
+        self.rough, self.is_complete = rough, not rough
 
     def total_bytes(self, size: int) -> int:
         return 8 * lapack.packed_size(size)

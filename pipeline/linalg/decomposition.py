@@ -42,7 +42,7 @@ def _attempts(route: Route, matrix: Matrix) -> Iterator[tuple[Route, np.dtype[An
         yield route, route.dtype
     yield route, _DOUBLE
     if route.solver != MOST_PRECISE and route.problem.solver == "auto":
-        yield best_way(route.problem, MOST_PRECISE, route.stored, route.restaged, matrix.runtime.budget), _DOUBLE
+        yield best_way(route.problem, MOST_PRECISE, route.stored, route.way, matrix.runtime.budget), _DOUBLE
 
 
 def _climb(matrix: Matrix, first: Route, target: Target, round_name: str) -> Outcome:

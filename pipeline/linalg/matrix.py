@@ -1,7 +1,7 @@
 """The prepared matrix, streamed along its long side. It learns its own preparation on the way."""
 
-import warnings
 import uuid
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,8 +16,8 @@ from pipeline.kernels.tile import BadValueError
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
-from pipeline.linalg.glancing import Glancing
 from pipeline.linalg.feeding import CardFeed
+from pipeline.linalg.glancing import Glancing
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.tiling import Tiling
 from pipeline.prepare.recipe import Recipe
@@ -82,13 +82,20 @@ class Loadings(NamedTuple):
 
 class Matrix(ABC):
     def __init__(
-        self, data: Data, panels: Panels, recipe: Recipe, weights: Weights, dtype: np.dtype[Any], on_card: bool = False
+        self,
+        data: Data,
+        panels: Panels,
+        recipe: Recipe,
+        weights: Weights,
+        dtype: np.dtype[Any],
+        on_card: bool = False,
+        compiled: bool = False,
     ) -> None:
         self.data, self.panels, self.recipe, self.weights = data, panels, recipe, weights
         self.dtype = dtype  # of the products
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
-        self.on_card, self._id = on_card, uuid.uuid4().hex
+        self.on_card, self.compiled, self._id = on_card, compiled, uuid.uuid4().hex
 
     def run_on(self, runtime: Runtime, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
@@ -116,7 +123,17 @@ class Matrix(ABC):
     def tiling(self, kernel: Kernel[Any], known: Known | None = None) -> Tiling:
         live, known = self.known.census and self.live, {**(known or {}), "fill": self.known.fill}
         panels = self.panels.without_readers()
-        return Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse, self.on_card)
+        return Tiling(
+            panels,
+            self.recipe,
+            known,
+            self.dtype,
+            live,
+            kernel.square,
+            kernel.takes_sparse,
+            self.on_card,
+            self.compiled,
+        )
 
     @property
     def live(self) -> Array:

@@ -27,13 +27,22 @@ class Operator:
         """AᵀA, with the rounding that was measured in it."""
         return self._matrix.summed(Scatter(), "scatter")
 
+    def rough_scatter(self) -> Array:
+        """AᵀA from cheap arithmetic. It may suggest vectors, but never a value or an error."""
+        return self._matrix.summed(Scatter(rough=True), "rough").matrix
+
+    def once(self, name: str, compute: Callable[[], State]) -> State:
+        """A value that is checkpointed."""
+        return self._matrix.once(f"{self._matrix.attempt}-{name}", compute)
+
     def triangle(self) -> Array:
         """The R of A = QR."""
         return self._matrix.summed(Triangle(), "triangle")
 
     def product(self, block: Array) -> Array:
         """AᵀA @ block."""
-        kernel = Product(block.astype(self.dtype, order="C"), with_squares=self._matrix.known.facts is None)
+        with_squares = self._matrix.known.facts is None and not self._matrix.panels.wide
+        kernel = Product(block.astype(self.dtype, order="C"), with_squares)
         image = self._matrix.summed(kernel, f"product-{records.digest(block)}").image
         if not np.isfinite(image).all():
             raise OutOfRangeError

@@ -14,7 +14,9 @@ from pipeline.labels.layout import Layout
 from pipeline.runtime import jobs
 from pipeline.runtime.copying import Copy
 from pipeline.runtime.jobs import Block, Part, Scan
+from pipeline.runtime.keeping import Keeping, Kept
 from pipeline.runtime.scheduling import Runtime
+from pipeline.sources import genotypes
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.source import Field
 from pipeline.store.spool import Spool
@@ -24,6 +26,7 @@ from pipeline.store.spool import Spool
 class Panels:
     layout: Layout
     wide: bool  # the long side is the features
+    packed: bool = False  # genotypes are read as they are stored
 
     @property
     def short(self) -> int:
@@ -61,7 +64,7 @@ class Panels:
     @cached_property
     def scan(self) -> Scan:
         parts = tuple(Part(f, self._spanning(f, grid)) for f, grid in zip(self.layout.fields, self.grids, strict=True))
-        return Scan(parts, None if self.wide else (self.layout.sample_dims, self.grids[0]))
+        return Scan(parts, None if self.wide else (self.layout.sample_dims, self.grids[0]), self.packed)
 
     @property
     def lines(self) -> int:
@@ -82,7 +85,7 @@ class Panels:
     def _needs_copy(self, field: Field) -> bool:
         samples, features = self.layout.sample_dims, self.layout.feature_dims(field)
         in_order = field.dims in (samples + features, features + samples)
-        return not in_order or (len(field.dims) > 2 and isinstance(field.reader, NumpyReader))
+        return not in_order or (len(field.dims) > 2 and isinstance(field.reader, NumpyReader | Kept))
 
     def without_readers(self) -> "Panels":
         return replace(self, layout=self.layout.without_readers())
@@ -95,6 +98,8 @@ class Panels:
 
     def as_matrix(self, blocks: list[Block]) -> Any:
         """Samples × features."""
+        if self.packed:
+            return blocks[0].values
         parts = [self.layout.as_matrix(self.layout.fields[block.part], block.values) for block in blocks]
         if len(parts) == 1:
             return parts[0]
@@ -104,6 +109,11 @@ class Panels:
             return hstack(parts, format="csr")
         parts = [part.toarray() if hasattr(part, "toarray") else part for part in parts]
         return np.concatenate(parts, axis=1, out=buffer("panel", (len(parts[0]), self.short), self.layout.dtype))
+
+    @property
+    def can_stay_packed(self) -> bool:
+        field, *others = self.layout.fields
+        return self.wide and not others and field.reader.is_packed and self.layout.sample_dims == (genotypes.SAMPLE,)
 
     @property
     def can_restage(self) -> bool:
@@ -124,23 +134,35 @@ class Panels:
         """Of tall panels: one box of scores each."""
         return Grid((*self.grids[0].axes, Axis.regular(modes, modes)))
 
+    def _recut(self, field: Field) -> Grid:
+        shape = self.layout.feature_shape(field) if self.wide else self.layout.sample_shape
+        return self._spanning(field, Grid.of_cells(shape, self._lines(field)))
+
     def restaged(self, folder: Location) -> "Panels":
         """The same matrix, read from spools in panels of a block's size. `restage` fills them."""
         layout, fields = self.layout, []
         for number, (field, written) in enumerate(self.restaging_scan.parts):
-            shape = layout.feature_shape(field) if self.wide else layout.sample_shape
-            spool = Spool(
-                folder / str(number),
-                written,
-                self._spanning(field, Grid.of_cells(shape, self._lines(field))),
-                field.dtype,
-            )
+            spool = Spool(folder / str(number), written, self._recut(field), field.dtype)
             fields.append(spool.as_field(field.name, field.dims, field.attrs))
         return Panels(replace(layout, fields=tuple(fields)), self.wide)
 
     def restaging(self, folder: Location) -> Copy:
         spools = [field.reader for field in self.restaged(folder).layout.fields if isinstance(field.reader, Spool)]
         return Copy(list(zip(self.layout.fields, spools, strict=True)), encodes=False)
+
+    def kept(self, restaged: bool) -> "Panels":
+        """The same matrix, read from memory, in the panels that it would otherwise have. `keep` fills it."""
+        fields = self.layout.fields
+        kept = tuple(replace(f, chunks=self._recut(f) if restaged else f.chunks, reader=Kept()) for f in fields)
+        return Panels(replace(self.layout, fields=kept), self.wide)
+
+    def keeping(self, kept: "Panels") -> Keeping:
+        return Keeping(self.restaging_scan if self.can_restage else self.scan, kept.layout.fields)
+
+    def keep(self, restaged: bool, runtime: Runtime) -> "Panels":
+        kept = self.kept(restaged)
+        runtime.run(self.keeping(kept).allocate(), "Reading", None)
+        return kept
 
     def restage(self, folder: Location, runtime: Runtime) -> "Panels":
         runtime.run_once(self.restaging(folder), "Restaging", "restage")

@@ -1,19 +1,22 @@
 """Chooses the route of a fit, from shapes, chunks and a budget. Nothing here reads data or lists chunks."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from pipeline.core import memory
 from pipeline.core.memory import PROCESS_BYTES, Budget, format_bytes
 from pipeline.errors import InputError, SettingsError
+from pipeline.kernels import cpu
 from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
-from pipeline.linalg.routes import Problem, Route
+from pipeline.linalg.routes import Problem, Route, Way
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
 from pipeline.linalg.solvers.solver import Shape
 
 SINGLE_FROM_FLOPS = 2e9  # below this float64 is as quick, and never needs a second attempt
+COMPILED_FROM_BYTES = 30_000_000  # below this, compiled kernels cannot make up for the time to load them
 _CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
 
 
@@ -41,7 +44,7 @@ def check_modes(modes: int, samples: int, features: int) -> None:
         )
 
 
-def best_way(problem: Problem, solver: str, stored: Panels, restaged: bool, budget: Budget) -> Route:
+def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Budget) -> Route:
     """The best route for one solver over these panels, or the smallest if none fits."""
     layout, open_ended = stored.layout, isinstance(problem.target.n_components, float)
     single = (
@@ -57,23 +60,24 @@ def best_way(problem: Problem, solver: str, stored: Panels, restaged: bool, budg
     sparse = stored.sparse and problem.recipe.keeps_sparse and problem.card is None
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
     long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
-    costs = SOLVERS[solver].costs(Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended))
-    routes = [Route(problem, solver, stored, restaged, dtype, cost, problem.modes) for cost in costs]
+    packed = way.compiled and stored.wide and problem.recipe.keeps_packed
+    packed &= stored.can_stay_packed or (problem.recipe.genotypes and layout.dtype == np.int8)
+    rough = way.compiled and single and "avx2" in cpu.features()
+    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, packed, rough)
+    routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)]
     if not (fitting := [route for route in routes if route.threads(budget)]):
         return min(routes, key=lambda route: route.least_memory(budget))
     if open_ended:  # room for modes matters more than speed
         return fitting[0]
-    return min(fitting, key=lambda route: route.sweeps / math.sqrt(route.threads(budget)))
-
-
-def _cheapest(routes: list[Route]) -> Route:
-    """A route whose copy of the input the disk cannot hold comes last."""
-    return min(routes, key=lambda route: (route.lacks_scratch, route.seconds))
+    return min(fitting, key=lambda route: route.seconds / math.sqrt(route.threads(budget)))
 
 
 def _fitting_or_smallest(routes: list[Route], budget: Budget) -> Route:
     fitting = [route for route in routes if route.threads(budget)]
-    return _cheapest(fitting) if fitting else min(routes, key=lambda route: route.least_memory(budget))
+    if not fitting:
+        return min(routes, key=lambda route: route.least_memory(budget))
+    # A route whose copy of the input the disk cannot hold comes last.
+    return min(fitting, key=lambda route: (route.lacks_scratch, route.seconds))
 
 
 def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budget: Budget) -> Route | None:
@@ -81,15 +85,24 @@ def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budg
     for stored in sides:
         if not (SOLVERS[solver].wide and not problem.updatable if stored.wide else SOLVERS[solver].tall):
             continue
-        as_stored = best_way(problem, solver, stored, False, budget)
-        if problem.updatable and not as_stored.cost.kernel.is_complete:
-            continue
-        routes.append(as_stored)
-        # Restaging also pays where it spares decoding the same chunks many times.
-        cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= stored.layout.nbytes <= problem.cache_bytes
-        if stored.gains_from_restaging or (cached and stored.can_restage):
-            routes.append(best_way(problem, solver, stored, True, budget))
+        routes += _ways(problem, solver, stored, budget)
+    routes = [route for route in routes if route.cost.kernel.is_complete or not problem.updatable]
     return _fitting_or_smallest(routes, budget) if routes else None
+
+
+def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iterator[Route]:
+    size, is_large = stored.layout.nbytes, stored.layout.nbytes >= COMPILED_FROM_BYTES
+    for compiled in (False, True)[: 1 + (is_large and not problem.card)]:
+        yield (as_stored := best_way(problem, solver, stored, Way(compiled=compiled), budget))
+        # Restaging also pays where it spares decoding the same chunks many times.
+        cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
+        restaged = stored.gains_from_restaging or (cached and stored.can_restage)
+        if restaged:
+            yield best_way(problem, solver, stored, Way(restaged, compiled=compiled), budget)
+        if size <= problem.spare_bytes:
+            kept = best_way(problem, solver, stored, Way(restaged, kept=True, compiled=compiled), budget)
+            if kept.threads(budget) >= as_stored.threads(budget):
+                yield kept
 
 
 def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:

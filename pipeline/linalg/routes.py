@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,21 @@ from pipeline.linalg.tall_passes import TallSum
 from pipeline.linalg.wide import WideMatrix
 from pipeline.prepare.recipe import Recipe
 from pipeline.runtime.jobs import Job
+from pipeline.runtime.scheduling import Runtime
 from pipeline.store.checkpoints import Checkpoints
 from pipeline.store.schema import FeatureTable
 
 FILL_ROUNDS = 10  # a guess
 _FRACTION_GUESS = 32  # modes, until the spectrum is known
-_PREPARE_SECONDS = 1e-9  # for one cell in one pass
+_PREPARE_SECONDS = {False: 1e-9, True: 3e-10}  # for one cell in one pass, by whether it is compiled
+_PACKED_SECONDS = 5e-11
+_LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
+_PASS_SECONDS = 0.02  # however small it is
+_KEEPING_SECONDS = 1.2e-9  # for a byte of fresh memory
+_COMPILING_SECONDS, _COMPILER_BYTES = (
+    1.0,
+    190_000_000,
+)  # of loading numba and the kernels; compiling takes the most memory
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 1.5  # an iterative solver's steps are a guess, so it must win clearly
@@ -49,6 +58,7 @@ class Problem:
     cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
     scratch_fits: Callable[[int], bool] = lambda size: True
     card: Card | None = None
+    spare_bytes: int = 0  # of memory that the decoded input may take
 
     @property
     def n_samples(self) -> int:
@@ -66,28 +76,50 @@ class Problem:
         numbers = FeatureTable(modes, self.recipe.stored).height + self.updatable * layout.n_features
         return scores + 8 * layout.n_features * numbers
 
-    def matrix(self, panels: Panels, dtype: np.dtype[Any]) -> Matrix:
-        kind = WideMatrix if panels.wide else TallMatrix
-        return kind(self.data, panels, self.recipe, self.weights, dtype, on_card=self.card is not None)
+
+class Way(NamedTuple):
+    """How a route gets and multiplies its tiles."""
+
+    restaged: bool = False  # the input is first cut anew, into panels of a block's size
+    kept: bool = False  # it is decoded once and held in memory, and so needs no copy in scratch
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
 class Route:
-    """A solver, the side that it streams, and whether the input is restaged first."""
+    """A solver, the side that it streams, and the way that it takes."""
 
     problem: Problem
     solver: str
     stored: Panels
-    restaged: bool
+    way: Way
     dtype: np.dtype[Any]  # of the first attempt's products
     cost: Cost
     modes: int
 
+    @property
+    def restaged(self) -> bool:
+        """Whether a copy goes to scratch."""
+        return self.way.restaged and not self.way.kept
+
+    def matrix_of(self, panels: Panels) -> Matrix:
+        problem, compiled = self.problem, self.way.compiled
+        panels = replace(panels, packed=compiled and panels.can_stay_packed and problem.recipe.keeps_packed)
+        kind = WideMatrix if panels.wide else TallMatrix
+        return kind(problem.data, panels, problem.recipe, problem.weights, self.dtype, bool(problem.card), compiled)
+
+    def stage(self, folder: Location, runtime: Runtime) -> Panels:
+        """Make the copy that it needs, if any."""
+        if self.way.kept:
+            return self.stored.keep(self.way.restaged, runtime)
+        return self.stored.restage(folder, runtime) if self.restaged else self.stored
+
     @cached_property
     def matrix(self) -> Matrix:
         """Used only to size the passes."""
-        panels = self.stored.restaged(self.problem.scratch) if self.restaged else self.stored
-        return self.problem.matrix(panels, self.dtype)
+        if self.way.kept:
+            return self.matrix_of(self.stored.kept(self.way.restaged))
+        return self.matrix_of(self.stored.restaged(self.problem.scratch) if self.restaged else self.stored)
 
     @cached_property
     def passes(self) -> list[Job[Any]]:
@@ -111,7 +143,11 @@ class Route:
         card, cells = self.problem.card, panels.long * panels.short
         cells = panels.scan.nbytes // 4 if panels.sparse and kernel.takes_sparse and not card else cells
         reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
-        seconds = self.cost.seconds + reading + self.sweeps * cells * _PREPARE_SECONDS
+        preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
+        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _PASS_SECONDS)
+        seconds += _COMPILING_SECONDS * self.way.compiled
+        if self.way.kept:
+            seconds += _LEAST_GAIN + self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
@@ -136,6 +172,7 @@ class Route:
         """The readers' libraries stay loaded throughout, and so does the design of a regression."""
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         resident = readers + 32 * self.problem.data.layout.n_samples * bool(self.problem.recipe.design)
+        resident += _COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
         if self.problem.card:
             resident, pinned = resident + card_costs.HOST_BYTES, card_costs.PINNED_BYTES
             footprints = [replace(each, task=each.task + pinned, card=self._card_bytes) for each in footprints]
@@ -165,6 +202,10 @@ class Route:
         known, (*surveys, solving) = self._known_bytes, self.passes
         footprints = [job.footprint(known + job.partial_bytes) for job in surveys]
         footprints += [solving.footprint(known + self.cost.held_bytes), Footprint(client=known + self.cost.solve_bytes)]
+        if proof := self.cost.proof:
+            footprints.append(self.matrix.passes(proof.kernel)[-1].footprint(known + proof.held_bytes))
+        if self.way.kept:
+            footprints.append(self.stored.keeping(self.matrix.panels).footprint())
         if self.restaged:
             footprints.append(self.stored.restaging(self.problem.scratch).footprint())
         return self._with_resident(footprints) + self.output_footprints
@@ -197,5 +238,5 @@ class Route:
         return memory.peak(self.footprints, 1, budget)
 
     def threads(self, budget: Budget) -> int:
-        blocks = max(self.matrix.panels.scan.count, self.stored.restaging_scan.count * self.restaged)
+        blocks = max(self.matrix.panels.scan.count, self.stored.restaging_scan.count * self.way.restaged)
         return min(memory.threads_within(self.footprints, budget), blocks)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.cutting import cut, tile_length
-from pipeline.kernels.device import Device
+from pipeline.kernels.device import STRIP, Device
 from pipeline.kernels.tile import Tile, Window
 from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
@@ -30,14 +30,19 @@ class Tiling:
     square: bool = False  # the tiles are added to a total of short × short
     takes_sparse: bool = True
     on_card: bool = False  # the blocks come from a `CardFeed`
+    compiled: bool = False
 
     @property
     def device(self) -> Device:
-        if not self.on_card:
-            return Device()
-        from pipeline.kernels.cuda.device import CudaDevice
+        if self.on_card:
+            from pipeline.kernels.cuda.device import CudaDevice
 
-        return CudaDevice()
+            return CudaDevice()
+        if self.compiled:
+            from pipeline.kernels.compiled.device import CompiledDevice
+
+            return CompiledDevice(self.lines())
+        return Device()
 
     @property
     def length(self) -> int:
@@ -55,18 +60,29 @@ class Tiling:
     def stays_sparse(self) -> bool:
         return self.panels.sparse and self.takes_sparse and self.recipe.keeps_sparse
 
+    @property
+    def packs(self) -> bool:
+        """Whether each panel is one tile of genotypes, with two bits a call."""
+        panels, recipe = self.panels, self.recipe
+        are_calls = panels.packed or (recipe.genotypes and panels.layout.dtype == np.int8 and panels.can_restage)
+        return self.compiled and panels.wide and are_calls and recipe.keeps_packed
+
     def cut(self, blocks: list[Block], window: Window, sparse: bool = True) -> Iterator[tuple[slice, Tile]]:
         if self.on_card:
             block: CudaBlock = blocks[0].values
             return block.cut(window, self.length, self.recipe.genotypes)
+        matrix, device = self.panels.as_matrix(blocks), self.device
+        if self.packs and (tile := device.packed_tile(matrix, window)):
+            return iter([(slice(0, len(tile.gaps.columns)), tile)])
         return cut(
-            self.panels.as_matrix(blocks),
+            matrix,
             window,
             self.recipe.tile_dtype(self.dtype),
             self.lines(),
             by_rows=not self.panels.wide,
             genotypes=self.recipe.genotypes,
             sparse=sparse and self.stays_sparse,
+            device=device,
         )
 
     def work_bytes(self, width: int = 0) -> int:
@@ -82,4 +98,8 @@ class Tiling:
             tile = max(tile, copies * panels.scan.block_bytes + 16 * panels.lines * width)
         elif panels.sparse:
             tile += panels.scan.block_bytes
+        if self.packs:  # beside one decoded tile: the calls and their copies, and each variant's values and sums
+            tile = values + panels.lines * (short + 1500 + 24 * width)
+        if self.compiled and width:  # the thin matrices are copied into strips
+            tile += 12 * short * (width + STRIP)
         return panels.copy_bytes + tile + 8 * 12 * short

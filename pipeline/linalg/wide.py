@@ -30,7 +30,8 @@ class WideMatrix(Matrix):
         return SumPass(self.panels.scan, replace(self.tiling(Squares()), recipe=centring), self.weights, Squares())
 
     def _summing(self, kernel: Kernel[Total]) -> SumPass[Total]:
-        return SumPass(self.panels.scan, self.tiling(kernel), self.weights, kernel)
+        with_squares = self.known.facts is None and bool(kernel.width)  # other totals hold them
+        return SumPass(self.panels.scan, self.tiling(kernel), self.weights, kernel, with_squares)
 
     def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
         return [*[self._counting()] * self._counts_first, self._summing(kernel)]
@@ -46,16 +47,18 @@ class WideMatrix(Matrix):
             )
             self._check_samples(int(self.live.sum()))
         guessed = self.known.census is None and self.recipe.fills_gaps
-        census, (features, active, removed), summed = self._run(self._summing(kernel), kernel.title, name)
+        census, (features, active, removed, squares), summed = self._run(self._summing(kernel), kernel.title, name)
         total: Total = kernel.collect(summed)
         self._take_census(census)
-        samples, squares = int(self.live.sum()), kernel.squares(total) if self.known.facts is None else None
+        samples = int(self.live.sum())
+        if self.known.facts is None and (of_samples := kernel.squares(total)) is not None:
+            squares = of_samples.sum()
         # Tiles that did not know of the empty samples divided by a standard deviation over all of them.
         gain = (samples - 1) / (self.panels.short - 1) if guessed and self.recipe.scale == "std" else 1
         if gain != 1:
             kernel.multiply(total, gain)
-        if squares is not None:
-            self._take_facts(Facts(samples, int(features), int(active), gain * float(squares.sum()), samples * removed))
+        if self.known.facts is None:
+            self._take_facts(Facts(samples, int(features), int(active), gain * float(squares), samples * removed))
         return total
 
     def fill_from(self, vectors: Array, shrinkage: Array) -> None:

@@ -55,13 +55,16 @@ def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> I
 @record
 class WideSum(NamedTuple):
     census: Census
-    tally: Array  # the features with values, those that take part, and the sum of their scaled means' squares
+    tally: Array  # the features with values, those that take part, and the sums of squares of their scaled means and values
     total: Any
 
 
 class SumPass(Job[WideSum], Generic[Total]):
-    def __init__(self, scan: Scan, tiling: Tiling, weights: Weights, kernel: Kernel[Total]) -> None:
+    def __init__(
+        self, scan: Scan, tiling: Tiling, weights: Weights, kernel: Kernel[Total], with_squares: bool = False
+    ) -> None:
         self.scan, self.tiling, self.weights, self.kernel = scan, tiling, weights, kernel
+        self.with_squares = with_squares
         size = tiling.panels.short
         self.partial_bytes, self.repeats = kernel.total_bytes(size) + 16 * size, bool(kernel.width)
         self.shared_bytes = 16 * size * kernel.width
@@ -69,11 +72,12 @@ class SumPass(Job[WideSum], Generic[Total]):
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> WideSum:
         size = self.tiling.panels.short
-        census, tally, total = Census.of_nothing(size), np.zeros(3), self.tiling.device.summing(self.kernel, size)
+        census, tally, total = Census.of_nothing(size), np.zeros(4), self.tiling.device.summing(self.kernel, size)
         for _, (block,) in reads:
             for tile, columns, known, counted in _tiles(self.tiling, self.weights, block, reporting=False):
                 census, factor = census.merge(counted) if counted else census, self.tiling.recipe.factor(known)
-                tally += np.array([len(columns), np.count_nonzero(factor), np.sum((known[MEAN] * factor) ** 2)])
+                means, squares = np.sum((known[MEAN] * factor) ** 2), tile.squares().sum() if self.with_squares else 0
+                tally += np.array([len(columns), np.count_nonzero(factor), means, squares])
                 total.add(tile.operand(self.tiling.dtype).T)
         return WideSum(census, tally, total.on_host())
 

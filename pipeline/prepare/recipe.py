@@ -68,6 +68,11 @@ class Recipe:
         return all(step.keeps_sparse for step in self.steps)
 
     @property
+    def keeps_packed(self) -> bool:
+        """Whether equal values of a feature stay equal, gaps too."""
+        return self.keeps_sparse and self.missing != "iterate"
+
+    @property
     def format_version(self) -> int:
         return max(step.format_version for step in self.steps)
 

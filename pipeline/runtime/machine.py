@@ -26,6 +26,11 @@ def memory_bytes() -> int:
     return int(min(limit for limit in limits if limit > 0) * _SHARE)
 
 
+def spare_bytes() -> int:
+    """What a run may take for data that it could also read again. Other programs may want memory too."""
+    return int(psutil.virtual_memory().available) // 2
+
+
 def cores() -> int:
     return int(dask.config.get("num_workers", None) or dask.system.CPU_COUNT)
 

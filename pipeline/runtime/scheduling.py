@@ -22,9 +22,9 @@ class Runtime(ABC):
     def check_visible(self, inputs: tuple[Location, ...], writable: Mapping[str, Location]) -> None:  # noqa: B027
         """Raise unless the tasks can read the inputs and share the writable folders, named by their roles."""
 
-    def run(self, job: Job[Partial], title: str, name: str) -> Partial:
-        """Fold every segment and merge the partials. `name` must be unique among the passes of the run."""
-        checkpoints = self.checkpoints.within("segments").within(name)
+    def run(self, job: Job[Partial], title: str, name: str | None) -> Partial:
+        """Fold every segment and merge the partials. They are checkpointed under `name`, which no other pass has."""
+        checkpoints = Checkpoints() if name is None else self.checkpoints.within("segments").within(name)
         if saved := count_saved(checkpoints):
             total = len(job.segments())
             log.info("%s: resuming with %d of %d segments done", title, saved, total)

@@ -74,9 +74,9 @@ def warn_of_damage(checkpoints: Checkpoints, title: str) -> None:
 
 
 def _worth_saving(job: Job[Any], fold_seconds: float) -> bool:
-    """Saving the large partials of a quick iteration would cost more than a crash can."""
+    """Saving the large partials of a quick pass would cost more than a crash can."""
     size = job.partial_bytes
-    return not job.repeats or size <= _ALWAYS_SAVED_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
+    return size <= _ALWAYS_SAVED_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
 
 
 def merge_partials(work: Work, first: Any, second: Any) -> Any:
@@ -93,6 +93,8 @@ def _reader(scan: Scan, supplied: Sequence[Any], check: Check) -> Callable[..., 
             box = grid.box_at(place)
             if isinstance(field.reader, _Supplied):
                 values = np.asarray(next(given))
+            elif scan.packed:
+                values = field.reader.read_packed(box)
             elif field.density is None:
                 name = f"block {part if scan.shared else 0} {slot}"
                 values = field.read(box, buffer(name, shape_of(box), field.dtype))

@@ -242,10 +242,30 @@ def eofs(path: Path, out: Path, coslat: bool = False) -> Timed:
     return run
 
 
-def plink2(path: Path, out: Path) -> Timed:
+def scanpy(path: Path, out: Path) -> Timed:
+    import anndata
+    import h5py
+    import scanpy
+
+    _one_blas_thread()
+
     def run() -> dict[str, Any]:
-        command = ["plink2", "--bfile", path.with_suffix(""), "--pca", str(MODES), "allele-wts"]
-        subprocess.run([*command, "--threads", str(CORES), "--memory", "8000", "--out", out / "plink"], check=True)
-        return {"variances": np.loadtxt(out / "plink.eigenval") * 200_000 / 1386, "reads": None}
+        with h5py.File(path) as file:
+            cells = anndata.AnnData(anndata.experimental.read_elem_lazy(file["X"], chunks=(20_000, -1)))
+            scanpy.pp.pca(cells, MODES, svd_solver="covariance_eigh")
+            da.to_zarr(cells.obsm["X_pca"], out / "scores")
+        return {"variances": cells.uns["pca"]["variance"]}
+
+    return run
+
+
+def plink2(path: Path, out: Path, approximate: bool = False) -> Timed:
+    samples, variants = (len(path.with_suffix(ending).read_text().splitlines()) for ending in (".fam", ".bim"))
+
+    def run() -> dict[str, Any]:
+        command = ["plink2", "--bfile", path.with_suffix(""), "--pca", str(MODES), *["approx"] * approximate]
+        options = ["allele-wts", "--threads", str(CORES), "--memory", "6000", "--out", out / "plink"]
+        subprocess.run([*command, *options], check=True)
+        return {"variances": np.loadtxt(out / "plink.eigenval") * variants / (samples - 1), "reads": None}
 
     return run

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
 import xarray as xr
@@ -56,20 +55,28 @@ def by_gram(matrix: Array, binomial: bool = False) -> Array:
     return _leading(gram, len(matrix))
 
 
-def _by_lanczos(apply: Callable[[Array], Array], size: int, samples: int) -> Array:
-    operator = scipy.sparse.linalg.LinearOperator((size, size), apply, dtype=float)
-    values = scipy.sparse.linalg.eigsh(operator, MODES, tol=1e-7, return_eigenvectors=False, ncv=60)
-    return np.sort(values)[::-1] / (samples - 1)
+def _by_block_krylov(apply: Callable[[Array], Array], samples: int) -> Array:
+    """For a Gram matrix that is dear to apply. It goes on until the eigenvalues stand still."""
+    block, basis, images = np.random.default_rng(0).standard_normal((samples, 96)), np.zeros((samples, 0)), []
+    before, values = np.zeros(MODES), np.ones(MODES)
+    while not np.allclose(before, values, rtol=1e-9):
+        basis = np.hstack([basis, np.linalg.qr(np.hstack([basis, block]))[0][:, -96:]])
+        images.append(block := apply(basis[:, -96:]))
+        before, values = values, _leading(basis.T @ np.hstack(images), samples)
+    return values
 
 
 def by_arpack(matrix: Any) -> Array:
+    samples, features = matrix.shape
     mean = np.asarray(matrix.mean(axis=0)).ravel()
 
     def apply(vector: Array) -> Array:
         scores = matrix @ vector - mean @ vector
         return matrix.T @ scores - mean * scores.sum()
 
-    return _by_lanczos(apply, matrix.shape[1], matrix.shape[0])
+    operator = scipy.sparse.linalg.LinearOperator((features, features), apply, dtype=float)
+    values = scipy.sparse.linalg.eigsh(operator, MODES, tol=1e-7, return_eigenvectors=False, ncv=60)
+    return np.sort(values)[::-1] / (samples - 1)
 
 
 def _bare(path: Path, shape: tuple[int, int], chunks: tuple[int, int]) -> zarr.Array:
@@ -157,7 +164,7 @@ def biobank(path: Path) -> Array:
     random, people, variants = np.random.default_rng(0), 20_000, 100_000
     descent = random.dirichlet(np.full(24, 0.05), people).astype(np.float32).T
     drift = 0.2 * np.arange(1, 25) ** -0.4
-    scatter = np.zeros((people, people), order="F")
+    parts = []
     with path.open("wb") as bed:
         bed.write(b"\x6c\x1b\x01")
         for _ in range(variants // 2000):
@@ -169,11 +176,16 @@ def biobank(path: Path) -> Array:
             codes = np.where(missing, 1, np.array([3, 2, 0], np.uint8)[calls])
             bed.write(sum(codes[:, place::4] << 2 * place for place in range(4)).tobytes())
             mean = calls.mean(axis=1, where=~missing, keepdims=True)
-            scaled = np.where(missing, 0, (calls - mean) / np.sqrt(mean * (1 - mean / 2)))
-            scatter = scipy.linalg.blas.dsyrk(1, scaled.T, 1, scatter, overwrite_c=True)
+            values = (np.array([2, 0, 1, 0]) - mean) * [1, 0, 1, 1] / np.sqrt(mean * (1 - mean / 2))
+            parts += zip(np.split(values, 20), np.split(codes, 20), strict=True)
     path.with_suffix(".fam").write_text("".join(f"family{i} person{i} 0 0 0 -9\n" for i in range(people)))
     path.with_suffix(".bim").write_text("".join(f"1 rs{i} 0 {1000 * i + 1} A G\n" for i in range(variants)))
-    return _by_lanczos(lambda vector: scipy.linalg.blas.dsymv(1, scatter, vector), people, people)
+
+    def apply(block: Array) -> Array:
+        slabs = (np.take_along_axis(values, codes, 1) for values, codes in parts)
+        return sum(slab.T @ (slab @ block) for slab in slabs)
+
+    return _by_block_krylov(apply, people)
 
 
 def square(path: Path) -> Array:

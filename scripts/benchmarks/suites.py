@@ -78,6 +78,10 @@ SUITES: dict[str, list[Entry]] = {
         entry("dask-ml, exact", "dask_ml", "genomes.zarr", svd_solver="full"),
         dask_ml_tuned("genomes.zarr"),
     ],
+    "biobank": [
+        entry("**pca-pipeline**", "ours", "biobank.bed", scale="binomial", missing="mean", memory_limit="1GB"),
+        entry("`plink2 --pca approx`", "plink2", "biobank.bed", approximate=True),
+    ],
     "square": [
         *floors("square.zarr", 24_000 * 20_000 * (5 * 4 * 96 + 40)),
         entry("**pca-pipeline**", "ours", "square.zarr"),
@@ -89,6 +93,14 @@ SUITES: dict[str, list[Entry]] = {
     "sparse": [
         entry("**pca-pipeline**", "ours", "cells.h5ad"),
         entry("scikit-learn's ARPACK, in memory", "scikit_learn", "cells.h5ad", scores=True, svd_solver="arpack"),
+    ],
+    "genes": [
+        entry("**pca-pipeline**", "ours", "genes.h5ad"),
+        entry("scanpy's `covariance_eigh`, on Dask", "scanpy", "genes.h5ad"),
+    ],
+    "odd-shapes": [
+        entry("**pca-pipeline**, 100 million × 8", "ours", "many-samples.zarr", n_components=8),
+        entry("**pca-pipeline**, 100,000 tiny chunks", "ours", "tiny-chunks.zarr"),
     ],
     "small": [
         entry("**pca-pipeline**, in memory", "ours", "sst.zarr", weights="coslat", written=False),

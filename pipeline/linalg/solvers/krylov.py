@@ -13,10 +13,12 @@ import scipy.linalg
 from pipeline.core.boxes import Array
 from pipeline.core.records import record
 from pipeline.errors import ResourceError
+from pipeline.kernels.device import STRIP
 from pipeline.kernels.totals import Product
 from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
 from pipeline.linalg.solvers.solver import (
     DEFAULT_MODES,
+    PACKED_GAIN,
     PRODUCT_RATE,
     SPARSE_RATE,
     Cost,
@@ -28,6 +30,7 @@ from pipeline.linalg.solvers.solver import (
 )
 
 MOST_STEPS = 100
+_PROOF_STEPS = 4
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
@@ -36,19 +39,27 @@ _FIRST_OPEN_BLOCK = 96
 def costs(shape: Shape) -> list[Cost]:
     spares = (_DENSE_SPARE, 44, 24, _LEAST_SPARE) if shape.density is None else (20, _LEAST_SPARE)
     blocks = [shape.modes + max(spare, spare * shape.modes // 150) for spare in spares]
+    if shape.compiled:
+        blocks = sorted({-(-block // STRIP) * STRIP for block in blocks}, reverse=True)
     if shape.open_ended:  # the number of modes is unknown, so ask for all the room there is
         blocks = [1024, 512, 256, 128, *blocks]
     options = [_cost(shape, min(block, shape.short), depth) for block in blocks for depth in (8, 5, 3)]
     return options if shape.open_ended else sorted(options, key=lambda cost: cost.passes)
 
 
-def _cost(shape: Shape, block: int, depth: int) -> Cost:
+def proof_cost(shape: Shape) -> Cost:
+    """Of `prove`, when its first step is enough."""
+    return _cost(shape, -(-(shape.modes + _LEAST_SPARE) // STRIP) * STRIP, depth=_PROOF_STEPS, steps=1)
+
+
+def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
     basis = min(depth * block, shape.short)
     typical = min(block, max(_FIRST_OPEN_BLOCK, 2 * shape.modes)) if shape.open_ended else block
     # A guess for eigenvalues that fall as a power law; the solver itself stops on its error estimate.
-    steps = round(1 + 6 / np.log1p(1.3 * typical / shape.modes)) + (depth < 5)
+    steps = steps or round(1 + 6 / np.log1p(1.3 * typical / shape.modes)) + (depth < 5)
     steps = min(steps, -(-shape.short // block))
-    rate = PRODUCT_RATE[shape.itemsize] if shape.density is None else SPARSE_RATE / shape.density
+    dense_rate = PRODUCT_RATE[shape.itemsize] * (PACKED_GAIN if shape.packed else 1)
+    rate = dense_rate if shape.density is None else SPARSE_RATE[shape.compiled] / shape.density
     seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / PRODUCT_RATE[8])
     column = 8 * shape.short
     small = 6 * 8 * basis**2
@@ -76,19 +87,28 @@ class Lanczos(NamedTuple):
 def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
     open_ended = isinstance(target.n_components, float)
     width = min(cost.kernel.width, _FIRST_OPEN_BLOCK) if open_ended else cost.kernel.width
+    random = np.random.default_rng([target.seed, 0])
+    return _iterate(operator, target, cost, random.standard_normal((operator.size, width)), MOST_STEPS)
+
+
+def prove(operator: Operator, target: Target, cost: Cost, guess: Array) -> Spectrum:
+    """A few steps from vectors that should be nearly right. The errors say whether they were."""
+    return _iterate(operator, target, cost, guess, _PROOF_STEPS)
+
+
+def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, most_steps: int) -> Spectrum:
     nothing = np.zeros((0, 0))
     state = operator.iterate(
-        Lanczos((), nothing, nothing, np.zeros((width, 0)), np.zeros(0), 0),
-        lambda state: _step(state, operator, target, cost),
+        Lanczos((), nothing, _orthonormal(start), np.zeros((start.shape[1], 0)), np.zeros(0), 0),
+        lambda state: _step(state, operator, target, cost, most_steps),
         lambda state: state.spectrum is not None,
     )
     assert state.spectrum is not None
     return state.spectrum
 
 
-def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost) -> Lanczos:
-    random = np.random.default_rng([target.seed, state.steps])
-    block = state.block if state.steps else _orthonormal(random.standard_normal((operator.size, len(state.coupling))))
+def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, most_steps: int) -> Lanczos:
+    random, block = np.random.default_rng([target.seed, state.steps + 1]), state.block
     basis, width = (*state.basis, block), block.shape[1]
     image = operator.product(block)
     overlap = _remove_span(image, basis)
@@ -110,7 +130,7 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost) -> Lan
     if count is not None and (count + _LEAST_SPARE <= width or exhausted or not isinstance(target.n_components, float)):
         residuals = np.zeros(count) if exhausted else residuals
         errors, settled, floor = _errors(operator, target, values[: len(residuals)], residuals, rounding, count)
-        if settled or exhausted or state.steps + 1 >= MOST_STEPS:
+        if settled or exhausted or state.steps + 1 >= most_steps:
             vectors = _combine(basis, mixing[:, :count])
             rank = int((values > floor).sum())
             # One step of the power method is free. It also clears the start's trace from masked entries.

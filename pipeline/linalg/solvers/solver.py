@@ -16,7 +16,8 @@ DEFAULT_MODES = 10
 PRODUCT_RATE = {4: 100e9, 8: 45e9}
 QR_RATE = 35e9
 EIGEN_RATE = 25e9
-SPARSE_RATE = 6e9
+SPARSE_RATE = {False: 6e9, True: 30e9}  # by whether it is compiled
+PACKED_GAIN, ROUGH_GAIN = 4, 2  # over PRODUCT_RATE
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Shape:
     itemsize: int  # of the first attempt's products
     density: float | None = None
     open_ended: bool = False  # a fraction was asked for
+    compiled: bool = False
+    packed: bool = False  # its tiles hold genotypes of two bits
+    rough: bool = False  # the CPU multiplies small integers faster than floats
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Cost:
     solve_bytes: int  # of the client between passes
     held_bytes: int = 0  # of the client during a pass
     basis: int = 0  # of an iterative solver: the most columns that it may keep
+    proof: "Cost | None" = None  # of the exact steps that follow a rough kernel; the other figures include them
 
 
 @dataclass(frozen=True)

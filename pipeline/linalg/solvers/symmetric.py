@@ -1,12 +1,18 @@
-"""The method that `covariance` and `gram` share: form AᵀA in one read, then solve it densely."""
+"""The method that `covariance` and `gram` share: form AᵀA in one read, then solve it densely.
+
+Where forming it takes long, a rough AᵀA finds the vectors, and one exact product with them gives the values and their
+errors. If those miss the tolerance, the exact AᵀA is formed after all.
+"""
 
 import numpy as np
-from scipy.linalg import eigh_tridiagonal, lapack
+from scipy.linalg import eigh, eigh_tridiagonal, lapack
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.totals import Scatter
+from pipeline.linalg.matrix import OutOfRangeError
 from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
-from pipeline.linalg.solvers.solver import EIGEN_RATE, PRODUCT_RATE, Cost, Shape, Spectrum, Target, relative
+from pipeline.linalg.solvers import krylov
+from pipeline.linalg.solvers.solver import EIGEN_RATE, PRODUCT_RATE, ROUGH_GAIN, Cost, Shape, Spectrum, Target, relative
 
 _SAFETY = 4
 _LEAST_ROUNDING = {4: 2.0**-25, 8: 16 * UNIT_ROUNDOFF}  # of an entry of AᵀA, by the size of the products
@@ -16,10 +22,32 @@ def costs(shape: Shape) -> list[Cost]:
     square = 8 * shape.short**2
     vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
     seconds = shape.long * shape.short**2 / PRODUCT_RATE[shape.itemsize] + 4 / 3 * shape.short**3 / EIGEN_RATE
-    return [Cost(Scatter(), 1, seconds, solve_bytes=3 * square + 3 * vectors)]
+    exact = Cost(Scatter(), 1, seconds, solve_bytes=3 * square + 3 * vectors)
+    if not shape.rough or shape.open_ended or (proof := krylov.proof_cost(shape)).basis >= shape.short:
+        return [exact]
+    solve_bytes = max(exact.solve_bytes, proof.solve_bytes)
+    return [Cost(Scatter(rough=True), 2, seconds / ROUGH_GAIN + proof.seconds, solve_bytes, proof=proof), exact]
 
 
 def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
+    if (proof := cost.proof) and operator.dtype == np.float32:
+        guess = operator.once("guess", lambda: _leading_vectors(operator.rough_scatter(), proof.kernel.width))
+        found = operator.once("proof", lambda: krylov.prove(operator, target, proof, guess))
+        if found.meets(target.tolerance):
+            return found
+    return _solve_exactly(operator, target)
+
+
+def _leading_vectors(rough: Array, count: int) -> Array:
+    scaled = np.multiply(rough, 1 / rough.diagonal().max(), dtype=np.float32)
+    if not np.isfinite(scaled).all():
+        raise OutOfRangeError
+    wanted = (len(rough) - count, len(rough) - 1)
+    vectors: Array = eigh(scaled.T, subset_by_index=wanted, overwrite_a=True, check_finite=False)[1].astype(float)
+    return vectors
+
+
+def _solve_exactly(operator: Operator, target: Target) -> Spectrum:
     summed = operator.scatter()
     scatter = summed.matrix
     reduction = _Tridiagonal(scatter)

@@ -1,0 +1,203 @@
+"""Loops over genotype calls of two bits, 32 to a word, with a row of words for each variant.
+
+A call is 0, 1 or 2, the count of the variant's rarer allele, or 3 if it is missing. Padding is 0.
+
+A product never decodes them. Two calls can add only 16 different sums of two rows of the thin matrix, so these are
+tabled, and each half of a byte picks one. The tables of one word fit in the first cache.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Array
+from pipeline.kernels.compiled.vectors import add_to, compiled, count_ones, inlined, load, repeat, store, zeros
+from pipeline.kernels.device import STRIP
+
+MISSING = 3
+TABLES = (16, 16, STRIP)
+_LOW_BITS = np.uint64(0x5555555555555555)
+_ONE = np.uint64(1)
+_HALVES = tuple(np.uint64(each) for each in (2**32 - 1, *(2**64 // (2**bits + 1) for bits in (16, 8, 4, 2))))
+_LINES = 1024  # whose sums stay in the second cache while one table follows another
+
+
+@compiled
+def pack(calls: Any, out: Array) -> bool:
+    """From a Strided of variants × samples, in which negative is missing, to PLINK's code. False for a call above 2."""
+    cells, variants, samples, down, across = calls
+    worst, line, width = 0, np.zeros(max(variants, samples) + 4, np.uint8), -(-samples // 4)
+    if across == 1:
+        fours = line[: 4 * width].view(np.uint32)
+        for variant in range(variants):
+            values, target = cells[variant * down :], out[variant]
+            for i in range(samples):
+                line[i], worst = _plink_code(values[i]), max(worst, values[i])
+            for i in range(width):
+                target[i] = fours[i] | fours[i] >> 6 | fours[i] >> 12 | fours[i] >> 18
+        return worst <= 2
+    for byte in range(width):
+        line[:] = 0
+        for place in range(min(4, samples - 4 * byte)):
+            values = cells[(4 * byte + place) * across :]
+            for i in range(variants):
+                line[i], worst = line[i] | _plink_code(values[i]) << 2 * place, max(worst, values[i])
+        for i in range(variants):
+            out[i, byte] = line[i]
+    return worst <= 2
+
+
+@inlined
+def _plink_code(call: Any) -> Any:
+    return np.uint8(1 if call < 0 else 3 if call == 0 else 2 if call == 1 else 0)
+
+
+@compiled
+def take_samples(codes: Array, places: Array, out: Array) -> None:
+    """In PLINK's code. `places` is padded to a multiple of four."""
+    for variant in range(len(codes)):
+        row, target = codes[variant], out[variant]
+        for byte in range(len(places) // 4):
+            four = 0
+            for i in range(4):
+                place = places[4 * byte + i]
+                four |= (row[np.uint64(place >> 2)] >> 2 * (place & 3) & 3) << 2 * i
+            target[byte] = four
+
+
+@compiled
+def recode(words: Array, used: Array, counts: Array, flipped: Array) -> None:
+    """In place, from PLINK's code. `used` has the low bit of each sample. Counts each variant's calls from 1 to 3."""
+    for variant in range(len(words)):
+        row, first, both, missing, second = words[variant], 0, 0, 0, 0
+        for i in range(len(row)):
+            low, high = row[i], row[i] >> _ONE
+            first, second = first + count_ones(~(high | low) & used[i]), second + count_ones(high & low & used[i])
+            both, missing = both + count_ones(high & ~low & used[i]), missing + count_ones(low & ~high & used[i])
+        flip = flipped[variant] = first > second  # products keep more digits if most calls are 0
+        counts[variant, 1], counts[variant, 2], counts[variant, MISSING] = both, min(first, second), missing
+        for i in range(len(row)):
+            low, high = row[i], row[i] >> _ONE
+            row[i] = (low ^ high) & used[i] | ((low if flip else ~high) & used[i]) << _ONE
+
+
+@inlined
+def _missing_bits(word: Any) -> Any:
+    return word & word >> _ONE & _LOW_BITS
+
+
+@inlined
+def _first_sample(bits: Any) -> Any:
+    return count_ones(~bits & (bits - _ONE)) >> 1
+
+
+@compiled
+def find_gaps(words: Array, variants: Array, counts: Array, first: Array) -> None:
+    """For each sample: at how many of these variants it is missing, and the first of them."""
+    for variant in variants[::-1]:
+        row = words[variant]
+        for i in range(len(row)):
+            bits = _missing_bits(row[i])
+            while bits:
+                sample, bits = 32 * i + _first_sample(bits), bits & (bits - _ONE)
+                counts[sample], first[sample] = counts[sample] + 1, variant
+
+
+@compiled
+def decode(words: Array, values: Array, out: Array) -> None:
+    """Each call as its variant's value for it. `out` has room for the padding."""
+    pairs = np.empty((16, 2), out.dtype)
+    for variant in range(len(words)):
+        for code in range(16):
+            pairs[code, 0], pairs[code, 1] = values[variant, code & 3], values[variant, code >> 2]
+        for i in range(words.shape[1]):
+            word, start = words[variant, i], variant * out.shape[1] + 32 * i
+            for place in range(16):
+                store(out, start + 2 * place, load(pairs, 2 * _code(word, place), 2))
+
+
+@inlined
+def _code(word: Any, place: int) -> Any:
+    return np.int64(word >> np.uint64(4 * place) & np.uint64(15))
+
+
+@inlined
+def _fill_tables(strip: Array, first: int, values: Array, step: int, tables: Array) -> None:
+    """For 32 rows of the strip, whose calls stand for `values`. With a `step` of 4, each row has values of its own."""
+    for pair in range(16):
+        row = first + 2 * pair
+        one, other = load(strip, row * STRIP, STRIP), load(strip, (row + 1) * STRIP, STRIP)
+        for code in range(16):
+            low, high = (
+                repeat(values, row * step + (code & 3), STRIP),
+                repeat(values, (row + 1) * step + (code >> 2), STRIP),
+            )
+            store(tables, (16 * pair + code) * STRIP, one * low + other * high)
+
+
+@inlined
+def _look_up(word: Any, tables: Array) -> Any:
+    even = odd = zeros(tables, STRIP)
+    for place in range(0, 16, 2):
+        even = even + load(tables, (16 * place + _code(word, place)) * STRIP, STRIP)
+        odd = odd + load(tables, (16 * place + 16 + _code(word, place + 1)) * STRIP, STRIP)
+    return even + odd
+
+
+@compiled
+def sum_samples(words: Array, values: Array, strip: Array, tables: Array, sums: Array, gaps: Array) -> None:
+    """For each variant: the strip's rows times the four `values` of their calls, and those of its missing calls."""
+    for start in range(0, len(words), _LINES):
+        for i in range(words.shape[1]):
+            _fill_tables(strip, 32 * i, values, 0, tables)
+            for variant in range(start, min(start + _LINES, len(words))):
+                word = words[variant, i]
+                add_to(sums, variant * STRIP, _look_up(word, tables), STRIP)
+                bits = _missing_bits(word)
+                while bits:
+                    add_to(gaps, variant * STRIP, load(strip, (32 * i + _first_sample(bits)) * STRIP, STRIP), STRIP)
+                    bits &= bits - _ONE
+
+
+@compiled
+def sum_variants(words: Array, values: Array, strip: Array, tables: Array, sums: Array) -> None:
+    """For each sample: the strip's rows times each variant's own `values`. All but `words` are padded to 32 rows."""
+    turned = np.zeros((32, 2 * _LINES // 32), np.uint64)
+    for start in range(0, words.shape[1], turned.shape[1]):
+        count = min(turned.shape[1], words.shape[1] - start)
+        for first in range(0, len(words), 32):
+            for variant in range(min(32, len(words) - first)):
+                row = words[first + variant, start:]
+                for i in range(count):
+                    turned[variant, i] = row[i]
+            _transpose(turned)
+            _fill_tables(strip, first, values, 4, tables)
+            for i in range(count):
+                for sample in range(32):
+                    add_to(sums, (32 * (start + i) + sample) * STRIP, _look_up(turned[sample, i], tables), STRIP)
+
+
+@compiled
+def _transpose(squares: Array) -> None:
+    """Each column is a square of 32 × 32 calls. Its corners are swapped, then those of its quarters, and so on."""
+    for level, mask in enumerate(_HALVES):
+        rows = 16 >> level
+        shift = np.uint64(2 * rows)
+        for row in range(32):
+            if not row & rows:
+                upper, lower = squares[row], squares[row + rows]
+                for i in range(len(upper)):
+                    change = (upper[i] >> shift ^ lower[i]) & mask
+                    upper[i], lower[i] = upper[i] ^ change << shift, lower[i] ^ change
+
+
+@compiled
+def add_weighted(weights: Array, strip: Array, sums: Array, gaps: Array, out: Array) -> None:
+    """To each variant's row: its first three weights times the strip's total, its sums and its gaps, in float64."""
+    total = np.zeros(STRIP)
+    for i in range(len(strip)):
+        for j in range(STRIP):
+            total[j] += strip[i, j]
+    for i in range(len(out)):
+        for j in range(STRIP):
+            out[i, j] += weights[0, i] * total[j] + weights[1, i] * sums[i, j] + weights[2, i] * gaps[i, j]

@@ -1,0 +1,104 @@
+"""The compiled tiles and totals, as a pass asks for them. The totals end in the form that the NumPy kernels use."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Array
+from pipeline.kernels.compiled import scatter
+from pipeline.kernels.compiled.dense import FusedTile
+from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, new_strips
+from pipeline.kernels.compiled.packed import packed_tile
+from pipeline.kernels.compiled.sparse import CompiledSparseTile
+from pipeline.kernels.device import LONGEST_SUM, STRIP, Device, Summing
+from pipeline.kernels.tile import Tile, Window
+from pipeline.kernels.totals import Kernel, Product, ProductSum, Scatter, ScatterSum, Total
+
+
+class _Summing(Summing[Total]):
+    """Rows that are a plain array, as those in float64 are, go to the NumPy kernel."""
+
+    def __init__(self, kernel: Kernel[Total], size: int, lines: int) -> None:
+        super().__init__(kernel, size)
+        self._size, self._lines = size, lines
+
+    def add(self, rows: Any) -> None:
+        if isinstance(rows, Operand):
+            self._add(rows)
+        else:
+            super().add(rows)
+
+    def _add(self, rows: Operand) -> None:
+        for part in [rows] if self._kernel.takes_sparse else rows.dense_rows(self._lines):
+            super().add(part)
+
+
+class _Product(_Summing[ProductSum]):
+    def __init__(self, kernel: Product, size: int, lines: int) -> None:
+        super().__init__(kernel, size, lines)
+        self._block, self._image = in_strips(kernel.block, kernel.block.dtype), new_strips(size, kernel.width, float)
+        self._has_plain_rows = False
+
+    def add(self, rows: Any) -> None:
+        self._has_plain_rows |= not isinstance(rows, Operand)
+        super().add(rows)
+
+    def _add(self, rows: Operand) -> None:
+        for strip, image in zip(self._block, self._image, strict=True):
+            (product,) = new_strips(rows.shape[0], STRIP, rows.dtype)
+            rows.add_product(strip, product)
+            rows.T.add_product(product, image)
+        if (squares := self._total.squares) is not None:
+            squares += rows.sum_of_squares()
+
+    def on_host(self) -> ProductSum:
+        image = from_strips(self._image, self._kernel.width)
+        if self._has_plain_rows:
+            image += self._total.image
+        return self._total._replace(image=image)
+
+
+class _Scatter(_Summing[ScatterSum]):
+    def __init__(self, kernel: Scatter, size: int, lines: int) -> None:
+        super().__init__(kernel, size, lines)
+        self._rough, self._random = kernel.rough and scatter.HAS_INTEGERS, np.random.default_rng(0)
+        self._triangle, self._rows = scatter.Triangle(size), 0
+
+    def _add(self, rows: Operand) -> None:
+        if rows.dtype != np.float32:
+            return super()._add(rows)
+        for part in rows.dense_rows(min(self._lines, scatter.ROUGH_ROWS)):
+            if self._rough:
+                self._triangle.add_roughly(part, self._random)
+                continue
+            if self._rows + len(part) > LONGEST_SUM:
+                self._empty()
+            self._triangle.add(part, with_diagonal=not self._total.probe.any())
+            self._rows += len(part)
+        return None
+
+    def _empty(self) -> None:
+        exact: Array = self._triangle.diagonal.copy()
+        computed, self._rows = self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough), 0
+        if not self._total.probe.any():
+            self._total.probe[:] = exact, computed
+
+    def on_host(self) -> ScatterSum:
+        self._empty()
+        return self._total
+
+
+class CompiledDevice(Device):
+    dense_tile, sparse_tile = FusedTile, CompiledSparseTile
+
+    def __init__(self, lines: int) -> None:
+        """Packed tiles are decoded in runs of so many `lines`, for kernels that need that."""
+        self._lines = lines
+
+    def packed_tile(self, block: Any, window: Window) -> Tile | None:
+        return packed_tile(block, window)
+
+    def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
+        kind: Any = {Product: _Product, Scatter: _Scatter}.get(type(kernel), _Summing)
+        summing: Summing[Total] = kind(kernel, size, self._lines)
+        return summing

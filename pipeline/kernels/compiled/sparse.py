@@ -1,0 +1,101 @@
+"""A sparse tile whose sums and products are one compiled loop each over its stored values."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.boxes import Array
+from pipeline.core.buffers import buffer
+from pipeline.kernels.compiled.operand import Operand
+from pipeline.kernels.compiled.vectors import add_product, add_to, compiled, load, repeat, store, zeros
+from pipeline.kernels.device import STRIP
+from pipeline.kernels.sparse import Shifted, SparseTile
+
+
+class CompiledSparseTile(SparseTile):
+    def _column_sums(self) -> Array:
+        block = self.values.block
+        sums = np.zeros(block.shape[1])
+        _add_column_sums(block.indptr, block.indices, block.data, block.format == "csr", sums)
+        return sums
+
+    def squares(self) -> Array:
+        return SparseOperand(self.values).sum_of_squares()
+
+    def operand(self, dtype: np.dtype[Any]) -> Any:
+        return SparseOperand(super().operand(dtype))
+
+
+class SparseOperand(Operand):
+    def __init__(self, shifted: Shifted) -> None:
+        self.shifted, self.shape, self.dtype = shifted, shifted.block.shape, shifted.block.dtype
+
+    @property
+    def T(self) -> "SparseOperand":
+        return SparseOperand(self.shifted.T)
+
+    def add_product(self, strip: Array, out: Array) -> None:
+        block, left, right = self.shifted
+        product = buffer("sparse product", (len(left), STRIP), self.dtype)
+        (_gather if block.format == "csr" else _scatter)(block.indptr, block.indices, block.data, strip, product)
+        _add_shifted(product, left, right, strip, out)
+
+    def sum_of_squares(self) -> Array:
+        block, left, right = self.shifted
+        if not (left == 1).all():
+            return self.shifted.sum_of_squares()
+        squares = np.empty(len(right))
+        _correct_squares(block.indptr, block.indices, block.data, block.format == "csr", right, len(left), squares)
+        return squares
+
+
+@compiled
+def _add_column_sums(starts: Array, places: Array, values: Array, by_rows: bool, sums: Array) -> None:
+    for line in range(len(starts) - 1):
+        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
+            sums[np.uint64(places[i] if by_rows else line)] += values[i]
+
+
+@compiled
+def _correct_squares(
+    starts: Array, places: Array, values: Array, by_rows: bool, shift: Array, rows: int, squares: Array
+) -> None:
+    """The stored cells one by one, and the others together."""
+    sums = np.zeros((len(shift), 2))
+    for line in range(len(starts) - 1):
+        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
+            column = np.uint64(places[i] if by_rows else line)
+            sums[column, 0] += (values[i] - shift[column]) ** 2
+            sums[column, 1] += 1
+    for j in range(len(shift)):
+        squares[j] = sums[j, 0] + (rows - sums[j, 1]) * shift[j] ** 2
+
+
+@compiled
+def _gather(starts: Array, places: Array, values: Array, strip: Array, out: Array) -> None:
+    for line in range(len(starts) - 1):
+        total = zeros(strip, STRIP)
+        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
+            total = add_product(total, repeat(values, i, STRIP), load(strip, places[i] * STRIP, STRIP))
+        store(out, line * STRIP, total)
+
+
+@compiled
+def _scatter(starts: Array, places: Array, values: Array, strip: Array, out: Array) -> None:
+    out[:] = 0
+    for line in range(len(starts) - 1):
+        row = load(strip, line * STRIP, STRIP)
+        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
+            add_to(out, places[i] * STRIP, repeat(values, i, STRIP) * row, STRIP)
+
+
+@compiled
+def _add_shifted(product: Array, left: Array, right: Array, strip: Array, out: Array) -> None:
+    """`out += product - outer(left, right @ strip)`, in float64."""
+    shift = np.zeros(STRIP)
+    for i in range(len(right)):
+        for j in range(STRIP):
+            shift[j] += right[i] * strip[i, j]
+    for i in range(len(left)):
+        for j in range(STRIP):
+            out[i, j] += product[i, j] - left[i] * shift[j]

@@ -1,0 +1,160 @@
+"""SIMD vectors as values in compiled code, so that a loop can keep its sums in registers.
+
+LLVM splits a vector into as many of the CPU's registers as it takes. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from pipeline.kernels import cpu
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FEATURES = cpu.features(numba.config.CPU_FEATURES)
+_REGISTER_LANES = 16 if "avx512bw" in FEATURES else 8
+LANES = 2 * _REGISTER_LANES  # six vectors of so many floats, and their operands, fit in the registers
+
+
+def compiled(function: Function) -> Function:
+    """Without the GIL, and cached. Sums may be reordered, but NaN and infinity keep their meaning."""
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
+    return _jit(function, options)
+
+
+def compiled_sums(function: Function) -> Function:
+    """Like `compiled`, and its sums may be reordered, which lets them run in vectors."""
+    return _jit(function, {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz", "reassoc"}})
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(inline="always")(function))
+
+
+def _jit(function: Function, options: dict[str, Any]) -> Function:
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # there is no folder to cache it in, as in a read-only container
+        return cast(Function, numba.njit(**options)(function))
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"{lanes} x {dtype}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, vector: Vector) -> Any:
+    start = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(start, [index]), context.get_value_type(vector).as_pointer())
+
+
+def _lanes(builder: Any, first: Any, second: Any, wanted: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(wanted)), wanted))
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """So many values, from this place in the array's memory on."""
+    vector = Vector(array.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.load(_address(context, builder, array, *arguments[:2], vector), align=1)
+
+    return vector(array, types.intp, lanes), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _address(context, builder, array, *arguments[:2], vector), align=1)
+
+    return types.void(array, types.intp, vector), emit
+
+
+@intrinsic(prefer_literal=True)
+def repeat(_: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """The value at this place in the array's memory, in every lane."""
+    vector = Vector(array.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        one = builder.load(_address(context, builder, array, *arguments[:2], Vector(array.dtype, 1)), align=1)
+        return _lanes(builder, one, one, [0] * vector.lanes)
+
+    return vector(array, types.intp, lanes), emit
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_: Any, like: Any, lanes: Any) -> Any:
+    vector = Vector(like.dtype, lanes.literal_value)
+    return vector(like, lanes), lambda context, *_: context.get_constant_null(vector)
+
+
+@intrinsic
+def converted(_: Any, vector: Any, like: Any) -> Any:
+    """To the floats of this array, which are at least as wide."""
+    result = Vector(like.dtype, vector.lanes)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        convert = builder.sitofp if isinstance(vector.dtype, types.Integer) else builder.fpext
+        return convert(arguments[0], context.get_value_type(result))
+
+    return result(vector, like), emit
+
+
+def _define(operation: Any, instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, first: Any, second: Any) -> Any:
+        return first(first, first), lambda _, builder, __, both: getattr(builder, instruction)(
+            *both, flags=["contract"]
+        )
+
+    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None)
+
+
+_define(operator.add, "fadd")
+_define(operator.mul, "fmul")
+
+
+@intrinsic
+def add_product(_: Any, total: Any, first: Any, second: Any) -> Any:
+    """`total + first * second`. A lane of integers stands for two of 16 bits, and both their products are added."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        if isinstance(total.dtype, types.Float):
+            return builder.fadd(arguments[0], builder.fmul(*arguments[1:], flags=["contract"]), flags=["contract"])
+        halves = (list(range(start, start + _REGISTER_LANES)) for start in (0, _REGISTER_LANES))
+        low, high = (_add_pairs(builder, *(_lanes(builder, each, each, half) for each in arguments)) for half in halves)
+        return _lanes(builder, low, high, list(range(LANES)))
+
+    return total(total, total, total), emit
+
+
+def _add_pairs(builder: Any, total: Any, first: Any, second: Any) -> Any:
+    """LLVM joins the two instructions into one where the CPU has VNNI."""
+    shorts = ir.VectorType(ir.IntType(16), 2 * _REGISTER_LANES)
+    name = "llvm.x86.avx512.pmaddw.d.512" if _REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(total.type, [shorts, shorts]), name)
+    return builder.add(total, builder.call(function, [builder.bitcast(each, shorts) for each in (first, second)]))
+
+
+@inlined
+def add_to(array: Any, index: int, vector: Any, lanes: int) -> None:
+    store(array, index, load(array, index, lanes) + converted(vector, array))
+
+
+@intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    return types.int64(word), lambda _, builder, __, arguments: builder.ctpop(*arguments)
