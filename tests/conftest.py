@@ -9,7 +9,8 @@ from hypothesis import settings
 
 import pipeline
 from pipeline.kernels import cutting
-from pipeline.linalg import planner
+from pipeline.linalg import planner, routes
+from pipeline.linalg.solvers import symmetric
 from pipeline.runtime import jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -35,13 +36,33 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(jobs, "LARGEST_BLOCK", 4000)
     monkeypatch.setattr(jobs, "SMALLEST_BLOCK", 4000)
     monkeypatch.setattr(jobs, "_FEWEST_SEGMENTS", 3)
-    monkeypatch.setattr(cutting, "_LONGEST_TILE", 7)
+    monkeypatch.setattr(cutting, "LONGEST_SUM", 7)
+    monkeypatch.setattr(cutting, "_SHORTEST_BYTES", 0)
 
 
 @pytest.fixture
 def single_first(monkeypatch):
     """Start with float32 products, as a large job does."""
     monkeypatch.setattr(planner, "SINGLE_FROM_FLOPS", 0)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Use the compiled kernels, as a large job does."""
+    monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", 0)
+    monkeypatch.setattr(routes, "_COMPILING_SECONDS", -1000)
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """Keep the decoded input in memory."""
+    monkeypatch.setattr(routes, "_LEAST_GAIN", -1000)
+
+
+@pytest.fixture
+def rough(monkeypatch, compiled, single_first):
+    """Find the modes from a rough scatter matrix, wherever that is allowed."""
+    monkeypatch.setattr(symmetric, "PRODUCT_RATE", {4: 1.0, 8: 1.0})
 
 
 @pytest.fixture(scope="session")

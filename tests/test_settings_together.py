@@ -152,10 +152,13 @@ class Plain:
         return scaled * self.divisor + self.removed
 
 
-@pytest.mark.mostly_slow(quick=40)
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.mostly_slow(quick=50)
+@pytest.mark.parametrize("seed", [*range(200), *(pytest.param(n, marks=pytest.mark.slow) for n in range(200, 400))])
 def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
     random = np.random.default_rng(seed)
+    if seed >= 200:  # the ways of a large job
+        for fixture in ("compiled", "kept")[: pick(random, 1, 2)]:
+            request.getfixturevalue(fixture)
     form = pick(random, "numpy", "dask", "sparse", "sparse", "csv", "xarray", "xarray", "zarr", "netcdf")
     shape = pick(random, (60, 14), (36, 50))
     settings = draw_settings(random, form)

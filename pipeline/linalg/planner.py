@@ -72,12 +72,14 @@ def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Bu
     return min(fitting, key=lambda route: route.seconds / math.sqrt(route.threads(budget)))
 
 
+def _cheapest(routes: list[Route]) -> Route:
+    """A route whose copy of the input the disk cannot hold comes last."""
+    return min(routes, key=lambda route: (route.lacks_scratch, route.seconds))
+
+
 def _fitting_or_smallest(routes: list[Route], budget: Budget) -> Route:
     fitting = [route for route in routes if route.threads(budget)]
-    if not fitting:
-        return min(routes, key=lambda route: route.least_memory(budget))
-    # A route whose copy of the input the disk cannot hold comes last.
-    return min(fitting, key=lambda route: (route.lacks_scratch, route.seconds))
+    return _cheapest(fitting) if fitting else min(routes, key=lambda route: route.least_memory(budget))
 
 
 def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budget: Budget) -> Route | None:
