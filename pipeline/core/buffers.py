@@ -31,7 +31,8 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
 def pages(size: int) -> Array:
     """Large buffers are mapped directly, so that freeing one returns it to the system and not to malloc's heap."""
     if size < 1_000_000 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return np.empty(size, np.uint8)
+        memory = np.empty(size + 64, np.uint8)
+        return memory[-memory.ctypes.data % 64 :][:size]  # from the start of a cache line, for vector loads
     # With headroom, since blocks differ a little in size. Pages that are never touched take no memory.
     pages = mmap.mmap(-1, size + size // 8, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):

@@ -12,6 +12,7 @@ from pipeline.kernels.sparse import stays_sparse
 from pipeline.kernels.tile import Tile, Window
 
 _TILE_BYTES = 16_000_000
+_CACHED_BYTES = 4_000_000
 _SHORTEST_BYTES = 1_000_000  # each tile costs some fixed time in Python
 _NUMPY = Device()
 
@@ -21,6 +22,11 @@ def tile_length(size: int, itemsize: int, square: bool = False) -> int:
     tiles are kept long if that total is `square`."""
     longest = LONGEST_SUM if itemsize == 4 else max(LONGEST_SUM, _SHORTEST_BYTES // (size * itemsize))
     return min(longest, max(LONGEST_SUM * 4 // itemsize if square else 8, _TILE_BYTES // (size * itemsize)))
+
+
+def cached_tile_length(size: int, square: bool) -> int:
+    """For compiled float32 products. Such a tile stays in the cache from its first sweep to its last product."""
+    return min(LONGEST_SUM, max(512 if square else 96, _CACHED_BYTES // (4 * size)), tile_length(size, 4, square))
 
 
 def cut(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
 from pipeline.kernels.device import STRIP, Device
 from pipeline.kernels.tile import Tile, Window
 from pipeline.linalg import card_costs
@@ -54,7 +54,12 @@ class Tiling:
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""
         itemsize = itemsize or self.recipe.tile_dtype(self.dtype).itemsize
-        return min(self.panels.lines, tile_length(self.panels.short, itemsize, self.square))
+        lines = tile_length(self.panels.short, itemsize, self.square)
+        if (
+            self.compiled and itemsize == self.dtype.itemsize == 4
+        ):  # these kernels do not sweep their total for each tile
+            lines = cached_tile_length(self.panels.short, self.square)
+        return min(self.panels.lines, lines)
 
     @property
     def stays_sparse(self) -> bool:

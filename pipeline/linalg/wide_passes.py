@@ -55,7 +55,7 @@ def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> I
 @record
 class WideSum(NamedTuple):
     census: Census
-    tally: Array  # the features with values, those that take part, and the sums of squares of their scaled means and values
+    tally: Array  # features with values, features that take part, and the squares of scaled means and of values
     total: Any
 
 

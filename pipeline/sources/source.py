@@ -274,16 +274,23 @@ def _hash(text: str) -> int:
 
 def _local_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
     """Adds to `metadata` the paths of Zarr's metadata, which is in hidden files in format 2."""
-    if os.path.isdir(path):  # noqa: PTH112 - pathlib triples the time for a store of many chunks
-        with os.scandir(path) as entries:
-            for entry in entries:
-                if entry.name in _ZARR_METADATA:
-                    metadata.append(entry.path)
-                if not entry.name.startswith("."):
-                    yield from _local_stamps(entry.path, f"{name}/{entry.name}", metadata)
-    else:
-        status = os.stat(path)  # noqa: PTH116
-        yield f"{name} {status.st_size} {status.st_mtime_ns}"
+    if not Path(path).is_dir():
+        yield _stamp(name, Path(path).stat())
+        return
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if entry.name in _ZARR_METADATA:
+                metadata.append(entry.path)
+            if entry.name.startswith("."):
+                continue
+            if entry.is_dir():
+                yield from _local_stamps(entry.path, f"{name}/{entry.name}", metadata)
+            else:
+                yield _stamp(f"{name}/{entry.name}", entry.stat())
+
+
+def _stamp(name: str, status: os.stat_result) -> str:
+    return f"{name} {status.st_size} {status.st_mtime_ns}"
 
 
 def _remote_stamps(location: Location) -> Iterator[str]:

@@ -15,7 +15,8 @@ from pipeline.kernels.compiled.vectors import add_to, compiled, count_ones, inli
 from pipeline.kernels.device import STRIP
 
 MISSING = 3
-TABLES = (16, 16, STRIP)
+_ENTRIES = 17  # one spare, or the common entries of all tables would compete for the same places in the cache
+TABLES = (16, _ENTRIES, STRIP)
 _LOW_BITS = np.uint64(0x5555555555555555)
 _ONE = np.uint64(1)
 _HALVES = tuple(np.uint64(each) for each in (2**32 - 1, *(2**64 // (2**bits + 1) for bits in (16, 8, 4, 2))))
@@ -132,15 +133,15 @@ def _fill_tables(strip: Array, first: int, values: Array, step: int, tables: Arr
                 repeat(values, row * step + (code & 3), STRIP),
                 repeat(values, (row + 1) * step + (code >> 2), STRIP),
             )
-            store(tables, (16 * pair + code) * STRIP, one * low + other * high)
+            store(tables, (_ENTRIES * pair + code) * STRIP, one * low + other * high)
 
 
 @inlined
 def _look_up(word: Any, tables: Array) -> Any:
     even = odd = zeros(tables, STRIP)
     for place in range(0, 16, 2):
-        even = even + load(tables, (16 * place + _code(word, place)) * STRIP, STRIP)
-        odd = odd + load(tables, (16 * place + 16 + _code(word, place + 1)) * STRIP, STRIP)
+        even = even + load(tables, (_ENTRIES * place + _code(word, place)) * STRIP, STRIP)
+        odd = odd + load(tables, (_ENTRIES * (place + 1) + _code(word, place + 1)) * STRIP, STRIP)
     return even + odd
 
 

@@ -47,7 +47,7 @@ class FusedTile(DenseTile):
         assert self._affine is not None
         by_rows = sweeps.order_of(raw) == "C"
         out = buffer("tile", shape, self.dtype) if by_rows else buffer("tile", shape[::-1], self.dtype).T
-        sweeps.write(raw, self._columns, self._affine, self._lowest, out)
+        sweeps.write(raw, self._columns, self._affine.astype(self.dtype), self._lowest, out)
         if not self.live.all():
             out[~self.live] = 0
         self._written = True
@@ -55,8 +55,8 @@ class FusedTile(DenseTile):
 
     def _find_gaps(self, genotypes: bool) -> Gaps:
         raw = self._values
-        shift = np.nan_to_num(raw[0].astype(float), posinf=0, neginf=0)
-        counts, totals, _ = sums = sweeps.survey(raw, shift, self._lowest)
+        shift = np.nan_to_num(raw[0].astype(self.dtype), posinf=0, neginf=0)
+        counts, totals = sums = sweeps.survey(raw, shift, self._lowest)
         if not np.isfinite(totals).all():
             self.refuse(np.isinf, INFINITY)
         if genotypes and np.fmax.reduce(raw, axis=None) > 2:
@@ -65,14 +65,10 @@ class FusedTile(DenseTile):
         if (counts[~columns] < len(raw)).any():
             cells = ~(raw >= self._lowest)
             if (cells[0] & ~columns).any():  # the shift must be a value of the column, to keep its digits
-                shift = np.nan_to_num(np.fmax.reduce(raw, axis=0).astype(float))
+                shift = np.nan_to_num(np.fmax.reduce(raw, axis=0).astype(self.dtype))
                 sums = sweeps.survey(raw, shift, self._lowest)
         self._sums = np.vstack([shift, sums])
         return Gaps(columns, cells)
-
-    @property
-    def _is_raw(self) -> bool:
-        return self._sums is not None and self._affine is None
 
     def keep_rows(self, live: Array) -> None:
         if (self.live & ~live).any():  # their values are in the sums
@@ -89,15 +85,19 @@ class FusedTile(DenseTile):
     def centre(self) -> Mean:
         if self._sums is None or self._affine is not None:
             return super().centre()
-        shift, counts, totals, _ = self._sums
+        shift, counts, totals = self._sums
         mean = Mean(counts, shift, totals / np.maximum(counts, 1))
         self._subtract(shift, mean.offset)
         return mean
 
     def subtract(self, mean: Array) -> None:
-        return self._subtract(mean, 0) if self._is_raw else super().subtract(mean)
+        """In float32 the mean goes in two parts, since one would lose the digits that a large mean leaves."""
+        if self._sums is None or self._affine is not None:
+            return super().subtract(mean)
+        high = mean.astype(self.dtype)
+        return self._subtract(high, mean - high)
 
-    def _subtract(self, shift: Array, rest: Any) -> None:
+    def _subtract(self, shift: Array, rest: Array) -> None:
         self._affine = affine = np.zeros((4, len(shift)))
         affine[_SHIFT], affine[_FACTOR], affine[_CONSTANT] = shift, 1, -rest
 
@@ -109,14 +109,7 @@ class FusedTile(DenseTile):
         return self._count_gaps_as_values()
 
     def squares(self) -> Array:
-        """The survey's sums give them to about 1e-12, which is ample beside products in float32."""
-        if self._sums is None or self._affine is None or self.dtype != np.float32:
-            return sweeps.sum_of_squares(self.values)
-        (surveyed, counts, totals, squares), (shift, factor, constant, filling) = self._sums, self._affine
-        mean = totals / np.maximum(counts, 1)
-        spread, middle = np.maximum(squares - totals * mean, 0), (surveyed - shift + mean) * factor + constant
-        summed: Array = spread * factor**2 + counts * middle**2 + (self.live.sum() - counts) * filling**2
-        return summed
+        return sweeps.sum_of_squares(self.values)
 
     def operand(self, dtype: np.dtype[Any]) -> Any:
         values = super().operand(dtype)

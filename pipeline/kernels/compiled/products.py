@@ -1,6 +1,6 @@
 """Products of a dense float32 tile with a thin matrix.
 
-BLAS first copies the tile into its own layout, which takes as long as a product with 32 columns. This reads it in place.
+BLAS first copies the tile into its own layout, which takes as long as the product. This reads it in place.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,17 @@ from typing import Any
 from pipeline.core.boxes import Array
 from pipeline.kernels.compiled.operand import Operand
 from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
-from pipeline.kernels.compiled.vectors import LANES, add_product, add_to, compiled, inlined, load, repeat, zeros
+from pipeline.kernels.compiled.vectors import (
+    LANES,
+    add_product,
+    add_to,
+    compiled,
+    inlined,
+    load,
+    prefetch,
+    repeat,
+    zeros,
+)
 from pipeline.kernels.device import STRIP
 
 DEPTH = 256  # of the rows of a strip that stay in the first cache
@@ -45,6 +55,7 @@ def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offse
     first = second = third = fourth = fifth = sixth = zeros(right, LANES)
     for k in range(stop - start):
         vector, place = load(right, offset + k * STRIP, LANES), (start + k) * left.column_step
+        prefetch(cells, a + place + 32)  # the CPU cannot foresee a walk across rows
         first = add_product(first, repeat(cells, a + place, LANES), vector)
         second = add_product(second, repeat(cells, b + place, LANES), vector)
         third = add_product(third, repeat(cells, c + place, LANES), vector)
@@ -56,8 +67,7 @@ def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offse
 
 @compiled
 def _add_product(left: Strided, strip: Array, out: Array) -> None:
-    # Along a row, six long runs are fetched ahead best. Across rows, each cache line must last for its next use.
-    depth = 8 * DEPTH if left.column_step == 1 else DEPTH // 4
+    depth = 4 * DEPTH if left.column_step == 1 else DEPTH
     for start in range(0, left.columns, depth):
         stop = min(start + depth, left.columns)
         for row in range(0, left.rows, 6):

@@ -7,9 +7,11 @@ import numpy as np
 from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.operand import Operand
-from pipeline.kernels.compiled.vectors import add_product, add_to, compiled, load, repeat, store, zeros
+from pipeline.kernels.compiled.vectors import add_product, add_to, compiled, load, prefetch, repeat, store
 from pipeline.kernels.device import STRIP
 from pipeline.kernels.sparse import Shifted, SparseTile
+
+_LINES, _BAND = 4096, 4096
 
 
 class CompiledSparseTile(SparseTile):
@@ -37,7 +39,11 @@ class SparseOperand(Operand):
     def add_product(self, strip: Array, out: Array) -> None:
         block, left, right = self.shifted
         product = buffer("sparse product", (len(left), STRIP), self.dtype)
-        (_gather if block.format == "csr" else _scatter)(block.indptr, block.indices, block.data, strip, product)
+        product.fill(0)
+        gathers = block.format == "csr"
+        _multiply(
+            block.indptr, block.indices, block.data, gathers, *((product, strip) if gathers else (strip, product))
+        )
         _add_shifted(product, left, right, strip, out)
 
     def sum_of_squares(self) -> Array:
@@ -72,21 +78,33 @@ def _correct_squares(
 
 
 @compiled
-def _gather(starts: Array, places: Array, values: Array, strip: Array, out: Array) -> None:
-    for line in range(len(starts) - 1):
-        total = zeros(strip, STRIP)
-        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
-            total = add_product(total, repeat(values, i, STRIP), load(strip, places[i] * STRIP, STRIP))
-        store(out, line * STRIP, total)
+def _multiply(starts: Array, places: Array, values: Array, gathers: bool, by_line: Array, by_place: Array) -> None:
+    """`by_line += matrix @ by_place` if it `gathers`, or else `by_place += matrix.T @ by_line`.
 
-
-@compiled
-def _scatter(starts: Array, places: Array, values: Array, strip: Array, out: Array) -> None:
-    out[:] = 0
-    for line in range(len(starts) - 1):
-        row = load(strip, line * STRIP, STRIP)
-        for i in range(np.uint64(starts[line]), np.uint64(starts[line + 1])):
-            add_to(out, places[i] * STRIP, repeat(values, i, STRIP) * row, STRIP)
+    Places ascend within a line. They are taken in bands, whose rows of the thin matrix stay in the second cache.
+    """
+    for first in range(0, len(starts) - 1, _LINES):
+        stops = starts[first + 1 : first + 1 + _LINES]
+        done = starts[first : first + len(stops)].copy()
+        for band in range(0, len(by_place), _BAND):
+            limit = band + _BAND
+            for line in range(len(stops)):
+                i, stop, own = np.uint64(done[line]), np.uint64(stops[line]), (first + line) * STRIP
+                ahead = done[min(line + 2, len(stops) - 1)]
+                for step in range(0, 96, 16):
+                    prefetch(places, ahead + step)
+                    prefetch(values, ahead + step)
+                row = load(by_line, own, STRIP)
+                if gathers:
+                    while i < stop and places[i] < limit:
+                        row = add_product(row, repeat(values, i, STRIP), load(by_place, places[i] * STRIP, STRIP))
+                        i += np.uint64(1)
+                    store(by_line, own, row)
+                else:
+                    while i < stop and places[i] < limit:
+                        add_to(by_place, places[i] * STRIP, repeat(values, i, STRIP) * row, STRIP)
+                        i += np.uint64(1)
+                done[line] = i
 
 
 @compiled

@@ -6,9 +6,23 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.vectors import compiled, compiled_sums, inlined
+from pipeline.kernels.compiled.vectors import (
+    add_to,
+    compiled,
+    compiled_sums,
+    converted,
+    inlined,
+    load,
+    prefetch,
+    repeat,
+    store,
+    where_at_least,
+    zeros,
+)
 
 _SHORTEST_LINE = 256  # of values that lie together; shorter rows are swept several at a time
+_LONG_ROW = 4096  # in shorter ones, the next rows are fetched ahead
+_ROWS, _LANES = 8, 16  # of a patch, whose columns keep their own numbers in registers
 
 
 class Strided(NamedTuple):
@@ -48,73 +62,97 @@ def column_of(matrix: Strided, column: int) -> Array:
 
 
 def survey(matrix: Array, shift: Array, lowest: float) -> Array:
-    """Of each column's values less its shift: their count, their sum, and their sum of squares.
+    """The count of each column's values, and their sum less its `shift`, which sets the precision.
 
     NaN and anything below `lowest` is a gap.
     """
     fold, joined, rest = Strided.of(matrix).folded()
-    sums, shift = np.zeros((3, joined.columns)), np.tile(shift, fold)
+    sums, shift, numbers = np.zeros((2, joined.columns)), np.tile(shift, fold), np.array([lowest, 1], shift.dtype)
     for part in (joined, rest)[: 1 + bool(rest.rows)]:
-        (_survey_rows if part.column_step == 1 else _survey_columns)(part, shift, lowest, sums)
-    return sums if fold == 1 else sums.reshape(3, fold, -1).sum(axis=1)
-
-
-def sum_of_squares(matrix: Array) -> Array:
-    count, _, squares = survey(matrix, np.zeros(matrix.shape[1]), -np.inf)
-    return np.where(count < len(matrix), np.nan, squares)
+        (_survey_rows if part.column_step == 1 else _survey_columns)(part, shift, numbers, sums)
+    return sums if fold == 1 else sums.reshape(2, fold, -1).sum(axis=1)
 
 
 @inlined
-def _departure(value: Any, shift: float, lowest: float) -> tuple[float, float]:
-    present = np.float64(value) >= lowest
-    return 1.0 if present else 0.0, np.float64(value) - shift if present else 0.0
+def _departures(cells: Array, places: Any, ahead: int, shift: Any, numbers: Array, lanes: int) -> Any:
+    """The count and the sum of the vectors at these places."""
+    lowest, one = repeat(numbers, 0, lanes), repeat(numbers, 1, lanes)
+    count = total = zeros(numbers, lanes)
+    for place in places:
+        prefetch(cells, place + ahead)
+        value = converted(load(cells, place, lanes), numbers)
+        count = where_at_least(value, lowest, count + one, count)
+        total = where_at_least(value, lowest, total + (value - shift), total)
+    return count, total
 
 
 @compiled
-def _survey_rows(matrix: Strided, shift: Array, lowest: float, sums: Array) -> None:
-    """Four rows at a time, since the sums would otherwise be loaded and stored for each value."""
-    counts, totals, squares = sums[0], sums[1], sums[2]
-    fours = matrix.rows // 4 * 4
-    for row in range(0, fours, 4):
-        first, second = row_of(matrix, row), row_of(matrix, row + 1)
-        third, fourth = row_of(matrix, row + 2), row_of(matrix, row + 3)
-        for j in range(matrix.columns):
-            (k, a), (m, b) = _departure(first[j], shift[j], lowest), _departure(second[j], shift[j], lowest)
-            (n, c), (p, d) = _departure(third[j], shift[j], lowest), _departure(fourth[j], shift[j], lowest)
-            counts[j] += (k + m) + (n + p)
-            totals[j] += (a + b) + (c + d)
-            squares[j] += (a * a + b * b) + (c * c + d * d)
-    for row in range(fours, matrix.rows):
-        for j, value in enumerate(row_of(matrix, row)):
-            k, a = _departure(value, shift[j], lowest)
-            counts[j], totals[j], squares[j] = counts[j] + k, totals[j] + a, squares[j] + a * a
+def _survey_rows(matrix: Strided, shift: Array, numbers: Array, sums: Array) -> None:
+    cells, rows, columns, down, _ = matrix
+    whole, ahead = columns // _LANES * _LANES, _ROWS * down if columns < _LONG_ROW else 8 * _LANES
+    for first in range(0, rows, _ROWS):
+        start, stop = first * down, min(first + _ROWS, rows) * down
+        for j in range(0, whole, _LANES):
+            counts, totals = _departures(
+                cells, range(start + j, stop + j, down), ahead, load(shift, j, _LANES), numbers, _LANES
+            )
+            add_to(sums, j, counts, _LANES)
+            add_to(sums, sums.shape[1] + j, totals, _LANES)
+        for j in range(whole, columns):
+            count, total = _departures(cells, range(start + j, stop + j, down), ahead, load(shift, j, 1), numbers, 1)
+            add_to(sums, j, count, 1)
+            add_to(sums, sums.shape[1] + j, total, 1)
 
 
 @compiled
-def _departures(values: Array, shift: float, lowest: float, counts: Array, out: Array) -> None:
-    for i in range(len(values)):
-        counts[i], out[i] = _departure(values[i], shift, lowest)
+def _survey_columns(matrix: Strided, shift: Array, numbers: Array, sums: Array) -> None:
+    cells, rows, columns, _, across = matrix
+    whole, lanes = rows // _LANES * _LANES, np.zeros((2, _LANES))
+    for j in range(columns):
+        start = j * across
+        for first in range(start, start + whole, _ROWS * _LANES):
+            places = range(first, min(first + _ROWS * _LANES, start + whole), _LANES)
+            counts, totals = _departures(cells, places, 32 * _LANES, repeat(shift, j, _LANES), numbers, _LANES)
+            add_to(lanes, 0, counts, _LANES)
+            add_to(lanes, _LANES, totals, _LANES)
+        count, total = _departures(cells, range(start + whole, start + rows), 0, load(shift, j, 1), numbers, 1)
+        add_to(lanes, 0, count, 1)
+        add_to(lanes, _LANES, total, 1)
+        for lane in range(_LANES):
+            sums[0, j], sums[1, j] = sums[0, j] + lanes[0, lane], sums[1, j] + lanes[1, lane]
+            lanes[0, lane] = lanes[1, lane] = 0
+
+
+def sum_of_squares(matrix: Array) -> Array:
+    """Of each column, in float64."""
+    fold, joined, rest = Strided.of(matrix).folded()
+    squares = np.zeros(joined.columns)
+    for part in (joined, rest)[: 1 + bool(rest.rows)]:
+        _add_squares(part, squares)
+    return squares.reshape(fold, -1).sum(axis=0)
 
 
 @compiled_sums
-def _sums(counts: Array, departures: Array) -> tuple[float, float, float]:
-    count = total = squares = 0.0
-    for i in range(len(departures)):
-        count, total, squares = count + counts[i], total + departures[i], squares + departures[i] * departures[i]
-    return count, total, squares
-
-
-@compiled
-def _survey_columns(matrix: Strided, shift: Array, lowest: float, sums: Array) -> None:
-    """The shift is subtracted apart from the sums, or reordering them could move it and lose its digits."""
-    counts, departures = np.empty(512), np.empty(512)
+def _add_squares(matrix: Strided, squares: Array) -> None:
+    if matrix.column_step == 1:
+        whole = matrix.columns // _LANES * _LANES
+        for first in range(0, matrix.rows, _ROWS):
+            rows = range(first, min(first + _ROWS, matrix.rows))
+            for j in range(0, whole, _LANES):
+                sums = zeros(squares, _LANES)
+                for row in rows:
+                    vector = converted(load(matrix.cells, row * matrix.row_step + j, _LANES), squares)
+                    sums = sums + vector * vector
+                add_to(squares, j, sums, _LANES)
+            for j in range(whole, matrix.columns):
+                for row in rows:
+                    squares[j] += np.float64(matrix.cells[row * matrix.row_step + j]) ** 2
+        return
     for j in range(matrix.columns):
-        column = column_of(matrix, j)
-        for start in range(0, matrix.rows, 512):
-            values = column[start : start + 512]
-            _departures(values, shift[j], lowest, counts, departures)
-            count, total, squares = _sums(counts, departures[: len(values)])
-            sums[0, j], sums[1, j], sums[2, j] = sums[0, j] + count, sums[1, j] + total, sums[2, j] + squares
+        values, total = column_of(matrix, j), 0.0
+        for i in range(matrix.rows):
+            total += np.float64(values[i]) ** 2
+        squares[j] += total
 
 
 def write(matrix: Array, columns: Array, affine: Array, lowest: float, out: Array) -> None:
@@ -122,46 +160,58 @@ def write(matrix: Array, columns: Array, affine: Array, lowest: float, out: Arra
 
     `affine` has those four rows. `out` has the order that `order_of` gives.
     """
-    cells, source = out.ravel(order="K"), Strided.of(matrix)
+    cells, source, least = out.ravel(order="K"), Strided.of(matrix), np.array([lowest], out.dtype)
     if source.column_step != 1:
-        _write_columns(source, columns, affine, lowest, cells)
-    elif len(columns) < source.columns:  # columns to leave out, such as land, come in runs
-        edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)
-        _write_rows(source, columns, edges, affine, lowest, cells)
-    else:
+        _write_columns(source, columns, affine, least, cells)
+        return
+    parts = [(source, cells, affine)]
+    if len(columns) == source.columns:
         fold, joined, rest = source.folded()
-        affine = np.tile(affine, fold)
-        for part, target in ((joined, cells), (rest, cells[joined.rows * joined.columns :])):
-            _write_rows(part, columns, np.array([0, part.columns]), affine, lowest, target)
+        parts = [(joined, cells, np.tile(affine, fold)), (rest, cells[joined.rows * joined.columns :], affine)]
+    for part, target, own in parts:
+        columns = columns if len(parts) == 1 else np.arange(part.columns)
+        edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)  # land and the like come in runs
+        _write_rows(part, columns, edges, own, least, target)
 
 
 def order_of(matrix: Array) -> str:
     return "C" if Strided.of(matrix).column_step == 1 else "F"
 
 
+@inlined
+def _write_patch(
+    matrix: Strided, rows: Any, column: int, j: int, affine: Array, lowest: Array, out: Array, lanes: int
+) -> None:
+    width, least = affine.shape[1], repeat(lowest, 0, lanes)
+    shift, factor = load(affine, j, lanes), load(affine, width + j, lanes)
+    constant, filling = load(affine, 2 * width + j, lanes), load(affine, 3 * width + j, lanes)
+    for row in rows:
+        place = row * matrix.row_step + column
+        prefetch(matrix.cells, place + 8 * _LANES)
+        value = converted(load(matrix.cells, place, lanes), out)
+        store(out, row * width + j, where_at_least(value, least, (value - shift) * factor + constant, filling))
+
+
 @compiled
-def _write_rows(matrix: Strided, columns: Array, edges: Array, affine: Array, lowest: float, out: Array) -> None:
-    for row in range(matrix.rows):
+def _write_rows(matrix: Strided, columns: Array, edges: Array, affine: Array, lowest: Array, out: Array) -> None:
+    for first in range(0, matrix.rows, _ROWS):
+        rows = range(first, min(first + _ROWS, matrix.rows))
         for run in range(len(edges) - 1):
             start, stop = edges[run], edges[run + 1]
-            values, target = row_of(matrix, row)[columns[start] :], out[row * edges[-1] + start :]
-            shift, factor, constant, filling = (
-                affine[0, start:],
-                affine[1, start:],
-                affine[2, start:],
-                affine[3, start:],
-            )
-            for j in range(stop - start):
-                value, gap = np.float64(values[j]), filling[j]
-                prepared = (value - shift[j]) * factor[j] + constant[j]
-                target[j] = prepared if value >= lowest else gap
+            if stop - start < _LANES:
+                for j in range(start, stop):
+                    _write_patch(matrix, rows, columns[j], j, affine, lowest, out, 1)
+                continue
+            for step in range(start, stop, _LANES):
+                j = min(step, stop - _LANES)  # the last patch overlaps the one before
+                _write_patch(matrix, rows, columns[j], j, affine, lowest, out, _LANES)
 
 
 @compiled
-def _write_columns(matrix: Strided, columns: Array, affine: Array, lowest: float, out: Array) -> None:
+def _write_columns(matrix: Strided, columns: Array, affine: Array, lowest: Array, out: Array) -> None:
     for j, column in enumerate(columns):
-        values, target = column_of(matrix, column), out[j * matrix.rows :]
+        values, target, least = column_of(matrix, column), out[j * matrix.rows :], lowest[0]
         shift, factor, constant, filling = affine[0, j], affine[1, j], affine[2, j], affine[3, j]
         for i in range(matrix.rows):
-            value = np.float64(values[i])
-            target[i] = (value - shift) * factor + constant if value >= lowest else filling
+            value = out.dtype.type(values[i])
+            target[i] = (value - shift) * factor + constant if value >= least else filling

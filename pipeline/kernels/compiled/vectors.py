@@ -23,9 +23,8 @@ LANES = 2 * _REGISTER_LANES  # six vectors of so many floats, and their operands
 
 
 def compiled(function: Function) -> Function:
-    """Without the GIL, and cached. Sums may be reordered, but NaN and infinity keep their meaning."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}}
-    return _jit(function, options)
+    """Without the GIL, and cached. NaN and infinity keep their meaning."""
+    return _jit(function, {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}})
 
 
 def compiled_sums(function: Function) -> Function:
@@ -108,7 +107,9 @@ def converted(_: Any, vector: Any, like: Any) -> Any:
     result = Vector(like.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        convert = builder.sitofp if isinstance(vector.dtype, types.Integer) else builder.fpext
+        convert = builder.fpext
+        if isinstance(vector.dtype, types.Integer):
+            convert = builder.sitofp if vector.dtype.signed else builder.uitofp
         return convert(arguments[0], context.get_value_type(result))
 
     return result(vector, like), emit
@@ -125,7 +126,18 @@ def _define(operation: Any, instruction: str) -> None:
 
 
 _define(operator.add, "fadd")
+_define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
+
+
+@intrinsic
+def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -> Any:
+    """Lane by lane. NaN is not at least anything."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">=", *arguments[:2]), *arguments[2:])
+
+    return then(value, value, then, then), emit
 
 
 @intrinsic
@@ -153,6 +165,21 @@ def _add_pairs(builder: Any, total: Any, first: Any, second: Any) -> Any:
 @inlined
 def add_to(array: Any, index: int, vector: Any, lanes: int) -> None:
     store(array, index, load(array, index, lanes) + converted(vector, array))
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to bring this place into the cache. It may lie beyond the array."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        address = builder.bitcast(
+            _address(context, builder, array, *arguments, Vector(array.dtype, 1)), cgutils.voidptr_t
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # to read, near the core, as data
+
+    return types.void(array, types.intp), emit
 
 
 @intrinsic

@@ -1,0 +1,148 @@
+"""The ways that only large jobs take, forced on small ones: compiled kernels, a kept input, a rough first product."""
+
+import subprocess
+import sys
+
+import bed_reader
+import numpy as np
+import pytest
+import scipy.sparse
+import xarray as xr
+import zarr
+
+import pipeline
+from pipeline.kernels.compiled.packed import PackedTile
+from pipeline.linalg.operator import Operator
+from pipeline.sources.zarr_chunks import ZarrReader
+from tests.reference import assert_matches, low_rank, reference, sea, store
+
+
+def counting(monkeypatch, kind, method):
+    calls, original = [], getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda *arguments: calls.append(arguments) or original(*arguments))
+    return calls
+
+
+def hard_matrix(kind, long, short):
+    """Long × short, in float32. Each kind misleads rounding to 12 bits in its own way."""
+    random = np.random.default_rng(0)
+    noise = random.standard_normal((long, short))
+    if kind == "plain":
+        return low_rank(long, short).astype("f4")
+    if kind == "flat":
+        return noise.astype("f4")
+    values = low_rank(long, short, mean=0)
+    if kind == "heavy tails":
+        values += 0.1 * random.standard_t(1.5, values.shape)
+    elif kind == "one huge line":
+        values[7] = 30 * noise[7]
+    elif kind == "one huge column":
+        values[:, 7] = 100 * noise[:, 7]
+    else:  # a mode made only of values far below the rounding step, and orthogonal to all else
+        values = np.zeros((long, short))
+        values[::100] = 100 * noise[::100, :1] * np.resize([1, -1], short)
+        values[np.arange(long) % 100 > 0] = 0.01 * np.resize([1, 1, -1, -1], short)
+        values[1::2] *= -1
+    return values.astype("f4")
+
+
+@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+@pytest.mark.parametrize("kind", ["plain", "flat", "heavy tails", "one huge line", "one huge column", "hidden"])
+def test_a_rough_product_never_costs_accuracy(solver, kind, rough, monkeypatch):
+    values, modes = hard_matrix(kind, 3000, 200), 2 if kind == "hidden" else 4
+    values = values.T if solver == "gram" else values
+    roughly, exactly = (counting(monkeypatch, Operator, name) for name in ("rough_scatter", "scatter"))
+    with pytest.warns() if "huge" in kind else np.errstate():
+        dataset = pipeline.fit(values, n_components=modes, solver=solver).dataset
+    error = np.abs(dataset.explained_variance / reference(values, modes).variance - 1)
+    assert dataset.converged and (error <= dataset.error_estimate).all() and error.max() <= 1e-6
+    assert len(roughly) == 1
+    if kind == "plain":
+        assert not exactly and dataset.passes == 3
+
+
+def test_a_small_fit_loads_no_compiler():
+    code = "import sys, numpy, pipeline; pipeline.fit(numpy.eye(300)); sys.exit('llvmlite' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "krylov"])
+def test_a_kept_input_is_read_once(solver, kept, small_blocks, monkeypatch, tmp_path):
+    field = sea()
+    path = store(field, tmp_path / "in.zarr", {"time": 5})
+    plan = pipeline.plan(path, n_components=3, solver=solver, output=tmp_path / "out")
+    reads = counting(monkeypatch, ZarrReader, "read")
+    model = pipeline.fit(path, n_components=3, solver=solver, output=tmp_path / "out")
+    cells = sum(out.size for reader, _, out in reads if out.ndim == 3 and "in.zarr" in reader.name)
+    assert cells == field.size and plan.passes == model.dataset.passes == 1
+    assert not plan.restaged and model.dataset.scratch_passes == 0
+    assert_matches(model, reference(field, 3))
+
+
+def test_sparse_blocks_are_kept_too(kept, small_blocks):
+    values = scipy.sparse.random(400, 60, 0.2, "csr", random_state=0)
+    model = pipeline.fit(values, n_components=3, solver="krylov", tolerance=1e-10)
+    assert model.dataset.passes == 1
+    assert_matches(model, reference(values.toarray(), 3))
+
+
+def test_the_input_is_kept_only_within_the_limit(monkeypatch, tmp_path):
+    monkeypatch.setattr("pipeline.runtime.machine.spare_bytes", lambda: 10**10)
+    zarr.create_array(tmp_path / "in.zarr", shape=(24_000, 20_000), chunks=(800, 20_000), dtype="f4")
+    for limit in (6e8, 1e9, 2e9, 4e9):
+        plan = pipeline.plan(tmp_path / "in.zarr", n_components=20, memory_limit=limit, output=tmp_path / "out")
+        is_kept = any("kept in memory" in note for note in plan.notes)
+        assert is_kept == (limit == 4e9) and 1.92e9 * is_kept < plan.peak_memory_bytes <= limit
+
+
+def cohort():
+    random = np.random.default_rng(0)
+    frequencies = random.uniform(0.05, 0.95, (4, 900))[random.integers(4, size=75)]
+    calls = random.binomial(2, frequencies).astype(float)
+    calls[random.random(calls.shape) < 0.0003] = np.nan
+    calls[:, 5], calls[:, 6], calls[9] = np.nan, 2, np.nan
+    return calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["gram", "tsqr", "krylov"])
+@pytest.mark.parametrize("single", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale": "binomial", "missing": "mean"},
+        {"scale": "binomial", "missing": "drop"},
+        {"scale": "std", "missing": "mean", "center": False},
+        {"scale": "std", "missing": "mean", "clip": 1.2, "log1p": True},
+        {"missing": "mean", "select": {"sample": [f"s{i}" for i in range(70, 3, -2)]}},
+    ],
+)
+def test_packed_genotypes_give_what_decoded_ones_give(solver, single, settings, request, monkeypatch, tmp_path):
+    calls, names = cohort(), [f"s{i}" for i in range(75)]
+    for number, part in enumerate(np.split(calls, [401], axis=1)):
+        about = {"iid": names, "chromosome": [str(number + 1)] * part.shape[1]}
+        about["sid"] = [f"v{number}-{i}" for i in range(part.shape[1])]
+        bed_reader.to_bed(tmp_path / f"chr{number}.bed", part, about)
+    settings = settings | {"n_components": 3, "solver": solver}
+    expected = pipeline.fit(str(tmp_path / "chr*.bed"), **settings).dataset
+    for fixture in ("compiled", "small_blocks", "single_first")[: 2 + single]:
+        request.getfixturevalue(fixture)
+    tiles = counting(monkeypatch, PackedTile, "operand")
+    found = pipeline.fit(str(tmp_path / "chr*.bed"), **settings).dataset
+    assert tiles and found.understood == expected.understood
+    np.testing.assert_allclose(found.explained_variance, expected.explained_variance, rtol=1e-6)
+    for name in expected.data_vars.keys() - {"error_estimate", "residual"}:
+        size = float(abs(expected[name]).max())
+        xr.testing.assert_allclose(
+            found[name], expected[name], atol=size * (3e-3 if "mode" in found[name].dims else 1e-9)
+        )
+
+
+@pytest.mark.slow
+def test_a_missing_call_in_packed_genotypes_is_named(compiled, tmp_path):
+    calls = np.nan_to_num(cohort())
+    calls[40, 333] = np.nan
+    bed_reader.to_bed(tmp_path / "a.bed", calls, {"chromosome": ["1"] * 900})
+    with pytest.raises(pipeline.PipelineError, match=r"1 scattered gap.*iid41.*sid334"):
+        pipeline.fit(tmp_path / "a.bed", scale="binomial")
