@@ -60,10 +60,8 @@ def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Bu
     sparse = stored.sparse and problem.recipe.keeps_sparse and problem.card is None
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
     long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
-    packed = way.compiled and stored.wide and problem.recipe.keeps_packed
-    packed &= stored.can_stay_packed or (problem.recipe.genotypes and layout.dtype == np.int8)
     rough = way.compiled and single and "avx2" in cpu.features()
-    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, packed, rough)
+    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, rough)
     routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)]
     if not (fitting := [route for route in routes if route.threads(budget)]):
         return min(routes, key=lambda route: route.least_memory(budget))

@@ -39,7 +39,7 @@ _COMPILING_SECONDS, _COMPILER_BYTES = (
 )  # of loading numba and the kernels; compiling takes the most memory
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
-_ITERATION_DOUBT = 1.5  # an iterative solver's steps are a guess, so it must win clearly
+_ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
 
 
 @dataclass(frozen=True)

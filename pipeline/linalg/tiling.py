@@ -55,9 +55,7 @@ class Tiling:
         """Of the long side, in one tile."""
         itemsize = itemsize or self.recipe.tile_dtype(self.dtype).itemsize
         lines = tile_length(self.panels.short, itemsize, self.square)
-        if (
-            self.compiled and itemsize == self.dtype.itemsize == 4
-        ):  # these kernels do not sweep their total for each tile
+        if self.compiled and itemsize == self.dtype.itemsize == 4:  # that total is not swept for each tile
             lines = cached_tile_length(self.panels.short, self.square)
         return min(self.panels.lines, lines)
 

@@ -21,6 +21,7 @@ from pipeline.core.location import Location
 from pipeline.errors import InputError, SettingsError, listing, require, suggestion
 from pipeline.sources import arrays, finding, sparse_matrices, zarr_store
 from pipeline.sources.annotations import label_names, lazy_labels
+from pipeline.sources.hdf5_runs import RunReader
 from pipeline.sources.packing import Packing
 from pipeline.sources.source import Field, ReadCost, Reader, Request, Source, as_text
 from pipeline.sources.zarr_chunks import ZarrReader
@@ -69,7 +70,8 @@ class _Store:
         work = 3 * chunks.cells * array.dtype.itemsize + 8_000_000
         speed = 5e-9 if array.id.get_create_plist().get_nfilters() else 3e-10
         cost = ReadCost(work, array.ndim - 1, _HDF5_BYTES + _REMOTE_BYTES * remote, speed, remote)
-        return Field(path, dims, chunks, array.dtype.newbyteorder("="), _Hdf5Reader(self, path, cost))
+        reader = RunReader.of(array, self.location) or _Hdf5Reader(self, path, cost)
+        return Field(path, dims, chunks, array.dtype.newbyteorder("="), reader)
 
 
 class _Hdf5Reader(Reader):

@@ -1,4 +1,4 @@
-"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 12-bit integers."""
+"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 16-bit integers."""
 
 from typing import Any
 
@@ -14,7 +14,6 @@ from pipeline.kernels.compiled.vectors import (
     LANES,
     add_to,
     compiled,
-    compiled_sums,
     converted,
     inlined,
     load,
@@ -24,7 +23,7 @@ from pipeline.kernels.device import STRIP
 
 HAS_INTEGERS = "avx2" in FEATURES
 ROUGH_ROWS = 2 * DEPTH
-_LARGEST = 2046  # so many rows of products of such integers just fit in 32 bits
+_NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)
 _DITHER_RUN = len(_DITHER) // 2
 
@@ -50,12 +49,15 @@ class Triangle:
             part, steps = Strided.of(rows[run]), np.zeros(self.size + STRIP, np.float32)
             pairs = -(-part.rows // 2)
             words = buffer("integers", (self.size * pairs,), np.int32)
+            self.diagonal += (squares := sum_of_squares(rows[run]))
+            steps[: self.size] = np.sqrt(squares) / _NORM
+            per_step = np.divide(1, steps, out=np.zeros_like(steps), where=steps > 1e-37)
             starts = random.integers(0, _DITHER_RUN, max(self.size, 2 * pairs))
             if part.column_step == 1:
-                _round_rows(part, _DITHER, starts, steps, self.diagonal, words)
+                _round_rows(part, _DITHER, starts, per_step, words)
                 rounded = words.reshape(pairs, -1).T
             else:
-                _round_columns(part, _DITHER, starts, steps, self.diagonal, words.view(np.int16))
+                _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
                 rounded = words.reshape(-1, pairs)
             _add_scatter(Strided.of(rounded), self._strip.view(np.int32), steps, self.cells)
 
@@ -102,45 +104,23 @@ def _copy_strip(left: Strided, first: int, strip: Array) -> None:
 
 
 @inlined
-def _size_bits(value: Any) -> Any:
-    """Integers in the order of the floats' sizes. Their maximum runs in vectors, which that of floats does not."""
-    return np.int32(np.float32(value).view(np.int32) & 0x7FFFFFFF)
-
-
-@inlined
 def _rounded(value: Any, per_step: Any, dither: Any) -> Any:
     return np.int32(np.floor(value * per_step + dither))
 
 
-@inlined
-def _per_step(step: Any) -> Any:
-    return np.float32(1 / step if step > 1e-37 else 0)
-
-
-@compiled_sums
-def _round_columns(rows: Strided, dither: Array, starts: Array, steps: Array, squares: Array, out: Array) -> None:
+@compiled
+def _round_columns(rows: Strided, dither: Array, starts: Array, per_step: Array, out: Array) -> None:
     length = rows.rows + rows.rows % 2
     for j in range(rows.columns):
-        values, target, noise = column_of(rows, j), out[j * length :], dither[starts[j] :]
-        largest, total = np.int32(0), 0.0
+        values, target, noise, scale = column_of(rows, j), out[j * length :], dither[starts[j] :], per_step[j]
+        target[length - 1] = 0
         for i in range(rows.rows):
-            largest, total = max(largest, _size_bits(values[i])), total + np.float64(values[i]) ** 2
-        steps[j], squares[j] = np.int32(largest).view(np.float32) / _LARGEST, squares[j] + total
-        per_step, target[length - 1] = _per_step(steps[j]), 0
-        for i in range(rows.rows):
-            target[i] = _rounded(values[i], per_step, noise[i])
+            target[i] = _rounded(values[i], scale, noise[i])
 
 
 @compiled
-def _round_rows(rows: Strided, dither: Array, starts: Array, steps: Array, squares: Array, out: Array) -> None:
-    largest, per_step = steps.view(np.int32), np.empty(rows.columns, np.float32)
-    for i in range(rows.rows):
-        values = row_of(rows, i)
-        for j in range(rows.columns):
-            largest[j], squares[j] = max(largest[j], _size_bits(values[j])), squares[j] + np.float64(values[j]) ** 2
-    for j in range(rows.columns):
-        steps[j] /= _LARGEST
-        per_step[j] = _per_step(steps[j])
+def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, out: Array) -> None:
+    """Two rows share each word."""
     for i in range(rows.rows):
         for start in range(0, rows.columns, _DITHER_RUN):
             values, target = row_of(rows, i)[start : start + _DITHER_RUN], out[i // 2 * rows.columns + start :]

@@ -18,9 +18,9 @@ from pipeline.kernels.totals import Product
 from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
 from pipeline.linalg.solvers.solver import (
     DEFAULT_MODES,
-    PACKED_GAIN,
     PRODUCT_RATE,
     SPARSE_RATE,
+    THIN_SHARE,
     Cost,
     Shape,
     Solver,
@@ -58,7 +58,7 @@ def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
     # A guess for eigenvalues that fall as a power law; the solver itself stops on its error estimate.
     steps = steps or round(1 + 6 / np.log1p(1.3 * typical / shape.modes)) + (depth < 5)
     steps = min(steps, -(-shape.short // block))
-    dense_rate = PRODUCT_RATE[shape.itemsize] * (PACKED_GAIN if shape.packed else 1)
+    dense_rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else THIN_SHARE)
     rate = dense_rate if shape.density is None else SPARSE_RATE[shape.compiled] / shape.density
     seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / PRODUCT_RATE[8])
     column = 8 * shape.short

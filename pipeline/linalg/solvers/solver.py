@@ -16,8 +16,9 @@ DEFAULT_MODES = 10
 PRODUCT_RATE = {4: 100e9, 8: 45e9}
 QR_RATE = 35e9
 EIGEN_RATE = 25e9
-SPARSE_RATE = {False: 6e9, True: 30e9}  # by whether it is compiled
-PACKED_GAIN, ROUGH_GAIN = 4, 2  # over PRODUCT_RATE
+SPARSE_RATE = {False: 6e9, True: 20e9}  # by whether it is compiled
+THIN_SHARE = 0.55  # of PRODUCT_RATE, that BLAS reaches with a thin matrix; the compiled kernels reach all of it
+COMPILED_GAIN, ROUGH_GAIN = 1.3, 1.9  # in forming AᵀA: over BLAS, and of integers over floats
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,6 @@ class Shape:
     density: float | None = None
     open_ended: bool = False  # a fraction was asked for
     compiled: bool = False
-    packed: bool = False  # its tiles hold genotypes of two bits
     rough: bool = False  # the CPU multiplies small integers faster than floats
 
 
