@@ -13,7 +13,7 @@ from pipeline.kernels.tile import Tile, Window
 
 _TILE_BYTES = 16_000_000
 _CACHED_BYTES = 4_000_000
-_SHORTEST_BYTES = 1_000_000  # each tile costs some fixed time in Python
+_SHORTEST_BYTES = 4_000_000  # each tile costs some fixed time in Python
 _NUMPY = Device()
 
 
@@ -39,17 +39,21 @@ def cut(
     genotypes: bool,
     sparse: bool,
     device: Device = _NUMPY,
+    whole: bool = False,
 ) -> Iterator[tuple[slice, Tile]]:
-    """Each tile with its run of rows or of columns. Where `sparse` allows, a sparse block is one tile."""
+    """Each tile with its run of rows or of columns. Where `sparse` allows, a sparse block is one tile.
+
+    A block that an earlier pass found `whole` is not searched again for gaps and bad values.
+    """
     size = block.shape[not by_rows]
-    if sparse and stays_sparse(block, genotypes):
+    is_sparse = hasattr(block, "toarray")
+    if sparse and is_sparse and (whole or stays_sparse(block, genotypes)):
         yield slice(0, size), device.sparse_tile(block, dtype, window)
         return
-    is_sparse = hasattr(block, "toarray")
     block = block.asformat("csr" if by_rows else "csc") if is_sparse else block
     is_common = block.dtype.isnative and (block.dtype.kind in "iu" or block.dtype.char in "fd")
     kind = device.dense_tile if is_common else DenseTile
     for run in even_slices(size, length):
         raw = block[run] if by_rows else block[:, run]
         within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))
-        yield run, kind(raw.toarray() if is_sparse else raw, dtype, within, genotypes)
+        yield run, kind(raw.toarray() if is_sparse else raw, dtype, within, genotypes, whole=whole)

@@ -24,10 +24,16 @@ class DenseTile(Tile):
     """NaN is a gap, and among `genotypes` so is a negative number."""
 
     def __init__(
-        self, raw: Array, dtype: np.dtype[Any], window: Window, genotypes: bool = False, in_place: bool = False
+        self,
+        raw: Array,
+        dtype: np.dtype[Any],
+        window: Window,
+        genotypes: bool = False,
+        in_place: bool = False,
+        whole: bool = False,
     ) -> None:
         self.values, self.dtype, self.window, self._written = raw, dtype, window, in_place
-        self.gaps = self._find_gaps(genotypes)
+        self.gaps = Gaps(np.zeros(raw.shape[1], bool), None) if whole else self._find_gaps(genotypes)
         self.live = ~self.gaps.empty_rows(len(raw))
 
     def _find_gaps(self, genotypes: bool) -> Gaps:

@@ -13,8 +13,6 @@ from pipeline.kernels.tile import Tile, Window
 
 def stays_sparse(block: Any, genotypes: bool) -> bool:
     """Gaps and bad values are rare in sparse data, and take the dense path a tile at a time."""
-    if not hasattr(block, "toarray"):
-        return False
     values = block.data
     return bool(((values >= 0) & (values <= 2)).all() if genotypes else np.isfinite(values.sum(dtype=float)))
 

@@ -4,6 +4,7 @@ import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -123,17 +124,10 @@ class Matrix(ABC):
     def tiling(self, kernel: Kernel[Any], known: Known | None = None) -> Tiling:
         live, known = self.known.census and self.live, {**(known or {}), "fill": self.known.fill}
         panels = self.panels.without_readers()
-        return Tiling(
-            panels,
-            self.recipe,
-            known,
-            self.dtype,
-            live,
-            kernel.square,
-            kernel.takes_sparse,
-            self.on_card,
-            self.compiled,
-        )
+        census = self.known.census
+        whole = census is not None and self._earlier is None and bool((census.seen == panels.long).all())
+        tiling = Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse)
+        return replace(tiling, on_card=self.on_card, compiled=self.compiled, whole=whole)
 
     @property
     def live(self) -> Array:

@@ -17,7 +17,7 @@ from pipeline.runtime.jobs import Block, Part, Scan
 from pipeline.runtime.keeping import Keeping, Kept
 from pipeline.runtime.scheduling import Runtime
 from pipeline.sources import genotypes
-from pipeline.sources.arrays import NumpyReader
+from pipeline.sources.arrays import DaskReader, NumpyReader
 from pipeline.sources.source import Field
 from pipeline.store.spool import Spool
 
@@ -114,6 +114,11 @@ class Panels:
     def can_stay_packed(self) -> bool:
         field, *others = self.layout.fields
         return self.wide and not others and field.reader.is_packed and self.layout.sample_dims == (genotypes.SAMPLE,)
+
+    @property
+    def can_keep(self) -> bool:
+        """A Dask array's blocks come through its graph, and its owner can persist it."""
+        return not any(isinstance(field.reader, DaskReader) for field in self.layout.fields)
 
     @property
     def can_restage(self) -> bool:

@@ -16,6 +16,7 @@ from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
 from pipeline.linalg.solvers.solver import Shape
 
 SINGLE_FROM_FLOPS = 2e9  # below this float64 is as quick, and never needs a second attempt
+_NARROW = 32  # with a shorter side, reading takes far longer than products in either precision
 COMPILED_FROM_BYTES = 30_000_000  # below this, compiled kernels cannot make up for the time to load them
 _CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
 
@@ -54,7 +55,7 @@ def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Bu
         and problem.target.tolerance >= 5e-7
         and not problem.updatable  # moments cannot be made more precise once their samples are gone
         and problem.recipe.missing != "iterate"
-        and stored.long * stored.short**2 >= SINGLE_FROM_FLOPS
+        and stored.long * max(0, stored.short**2 - _NARROW**2) >= SINGLE_FROM_FLOPS
     )
     dtype = np.dtype(np.float32 if single else np.float64)
     sparse = stored.sparse and problem.recipe.keeps_sparse and problem.card is None
@@ -97,12 +98,12 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
         # Restaging also pays where it spares decoding the same chunks many times.
         cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
         restaged = stored.gains_from_restaging or (cached and stored.can_restage)
-        if restaged:
-            yield best_way(problem, solver, stored, Way(restaged, compiled=compiled), budget)
-        if size <= problem.spare_bytes:
-            kept = best_way(problem, solver, stored, Way(restaged, kept=True, compiled=compiled), budget)
-            if kept.threads(budget) >= as_stored.threads(budget):
-                yield kept
+        has_room = stored.can_keep and size <= problem.spare_bytes
+        kept = has_room and best_way(problem, solver, stored, Way(restaged, True, compiled), budget)
+        if kept and kept.threads(budget) >= max(1, as_stored.threads(budget)):
+            yield kept
+        elif restaged:
+            yield best_way(problem, solver, stored, Way(restaged, False, compiled), budget)
 
 
 def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:

@@ -33,10 +33,8 @@ _PACKED_SECONDS = 5e-11
 _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
 _PASS_SECONDS = 0.02  # however small it is
 _KEEPING_SECONDS = 1.2e-9  # for a byte of fresh memory
-_COMPILING_SECONDS, _COMPILER_BYTES = (
-    1.0,
-    190_000_000,
-)  # of loading numba and the kernels; compiling takes the most memory
+_COMPILING_SECONDS = 0.7  # to load numba and the kernels
+_COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly

@@ -112,6 +112,9 @@ class ScorePass(Gathering):
         directions = device.put(self.directions)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
-            np.add(device.get(tile.operand(tiling.dtype) @ directions), self.offset, out=part, casting="same_kind")
-            part[~tile.live] = np.nan
+            part[...] = device.get(tile.operand(tiling.dtype) @ directions)
+            if self.offset.any():
+                part += self.offset
+            if not tile.live.all():
+                part[~tile.live] = np.nan
         return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)

@@ -31,6 +31,7 @@ class Tiling:
     takes_sparse: bool = True
     on_card: bool = False  # the blocks come from a `CardFeed`
     compiled: bool = False
+    whole: bool = False  # an earlier pass found a good value in every cell
 
     @property
     def device(self) -> Device:
@@ -86,6 +87,7 @@ class Tiling:
             genotypes=self.recipe.genotypes,
             sparse=sparse and self.stays_sparse,
             device=device,
+            whole=self.whole,
         )
 
     def work_bytes(self, width: int = 0) -> int:

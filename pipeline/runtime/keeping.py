@@ -1,13 +1,14 @@
 """The input, decoded once and kept in this process's memory for later passes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array, Index, outer_index
 from pipeline.core.buffers import pages
-from pipeline.runtime.jobs import Block, Gathering, Scan
+from pipeline.runtime.jobs import Block, Job, Part, Scan
 from pipeline.sources.source import Field, ReadCost, Reader
 
 
@@ -31,22 +32,39 @@ def _corner(box: Any) -> tuple[int, ...]:
     return tuple(run.start for run in box)
 
 
-class Keeping(Gathering):
-    """Its folds must run in this process, and without checkpoints."""
+class _Filling(Reader):
+    """Reads for `Kept`, and where it can, straight into its array."""
+
+    def __init__(self, field: Field, kept: Kept) -> None:
+        self.reader, self.kept, self.cost, self.is_dense = field.reader, kept, field.reader.cost, field.density is None
+
+    def read(self, index: Index, out: Array) -> Any:
+        if not self.is_dense:
+            self.kept.blocks[_corner(index)] = self.reader.read(index, out)
+            return
+        place = self.kept.array[index]
+        if (values := self.reader.read(index, place if place.flags.c_contiguous else out)) is not place:
+            place[...] = values
+
+
+class Keeping(Job[None]):
+    """Its reads fill the `Kept` fields, so they must run in this process, and without checkpoints."""
 
     def __init__(self, scan: Scan, kept: Iterable[Field]) -> None:
-        self.scan, self.kept = scan, [field.reader for field in kept if isinstance(field.reader, Kept)]
+        self.readers = [field.reader for field in kept if isinstance(field.reader, Kept)]
+        pairs = zip(scan.parts, self.readers, strict=True)
+        parts = tuple(Part(replace(field, reader=_Filling(field, own)), grid) for (field, grid), own in pairs)
+        self.scan = replace(scan, parts=parts)
 
     def allocate(self) -> "Keeping":
-        for (field, _), kept in zip(self.scan.parts, self.kept, strict=True):
+        for (field, _), kept in zip(self.scan.parts, self.readers, strict=True):
             if field.density is None:
                 kept.array = pages(field.nbytes)[: field.nbytes].view(field.dtype).reshape(field.shape)
         return self
 
-    def each(self, blocks: list[Block]) -> tuple[()]:
-        for part, _, box, values in blocks:
-            if self.scan.parts[part].field.density is None:
-                self.kept[part].array[box] = values
-            else:
-                self.kept[part].blocks[_corner(box)] = values
-        return ()
+    def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> None:
+        for _ in reads:
+            pass
+
+    def merge(self, first: None, second: None) -> None:
+        pass

@@ -16,7 +16,7 @@ _HDF5_BYTES = 40_000_000  # the library is loaded all the same
 
 
 class RunReader(Reader):
-    cost = ReadCost(resident_bytes=_HDF5_BYTES, seconds_per_byte=3e-10)
+    cost = ReadCost(resident_bytes=_HDF5_BYTES, seconds_per_byte=6e-10)
 
     def __init__(self, path: str, chunks: Axis, offsets: Array) -> None:
         self.path, self.chunks, self.offsets = path, chunks, offsets

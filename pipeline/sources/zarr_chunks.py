@@ -5,15 +5,16 @@ Everything else (shards, filters) goes through zarr-python.
 """
 
 import asyncio
+import io
 import itertools
 import lzma
 import math
 import os
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from gzip import BadGzipFile
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numcodecs
@@ -36,6 +37,8 @@ _TEXT_CHUNKS = 5  # looked at to see how long labels are
 _PIECE_BYTES, _ZARR_PLAN_BYTES = 400, 3000
 _DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, lzma.LZMAError, BadGzipFile)
 _DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
+# Tiny chunks are read by one thread at a time. Each takes less time than threads would take to hand over the GIL.
+_TINY_BYTES, _tiny_reads = 16_000, threading.Lock()
 
 
 class _Encoding(NamedTuple):
@@ -89,6 +92,10 @@ class ZarrReader(Reader):
     def read(self, index: Index, out: Array) -> Array:
         if self.encoding is None:
             return self._read_through_zarr(index)
+        with _tiny_reads if self.chunk_bytes < _TINY_BYTES and not self.cost.remote else nullcontext():
+            return self._read_directly(index, out, self.encoding)
+
+    def _read_directly(self, index: Index, out: Array, encoding: _Encoding) -> Array:
         # Never a list, since a block may have millions of tiny chunks. Only the fetching runs a little ahead.
         key_of = self.array.metadata.encode_chunk_key
         parts, ahead = itertools.tee((key_of(place), inner, outer) for place, inner, outer in self.chunks.split(index))
@@ -96,11 +103,11 @@ class ZarrReader(Reader):
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
             elif (place := self._place_in(out, within, target)) is not None:
-                self._decode(key, stored, place, self.encoding)
+                self._decode(key, stored, place, encoding)
             else:
-                shape, order = self.array.chunks, self.encoding.fortran_order
-                chunk = buffer("chunk", shape[::-1] if order else shape, self.encoding.dtype)
-                self._decode(key, stored, chunk, self.encoding)
+                shape, order = self.array.chunks, encoding.fortran_order
+                chunk = buffer("chunk", shape[::-1] if order else shape, encoding.dtype)
+                self._decode(key, stored, chunk, encoding)
                 out[outer_index(target)] = self.packing.unpack((chunk.T if order else chunk)[outer_index(within)])
         return out
 
@@ -133,8 +140,8 @@ class ZarrReader(Reader):
     def _fetch(self, keys: Iterator[str]) -> Iterator[Any]:
         store, folder = self.array.store, self.array.store_path
         if isinstance(store, LocalStore):
-            root = store.root / folder.path
-            yield from (_read_file(root / key) for key in keys)
+            root = str(store.root / folder.path)
+            yield from (_read_file(f"{root}/{key}") for key in keys)
             return
 
         async def together(batch: tuple[str, ...]) -> list[Any]:
@@ -184,9 +191,9 @@ class ZarrReader(Reader):
         return InputError(f"The chunk {self.name}/{key} is damaged ({error}). Restore or rewrite it.")
 
 
-def _read_file(path: Path) -> Array | None:
+def _read_file(path: str) -> Array | None:
     try:
-        with path.open("rb", buffering=0) as file:
+        with io.FileIO(path) as file:
             stored = buffer("encoded", (os.fstat(file.fileno()).st_size,), np.uint8)
             filled = 0
             while filled < stored.size and (count := file.readinto(stored[filled:].data)):

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numcodecs
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -23,6 +24,7 @@ from pipeline.store.sinks import Piece, Sink
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
 # Floats hardly compress, so the fastest level; the checksum turns a damaged chunk into an error.
 _CODEC = ZstdCodec(level=-1, checksum=True)
+_COMPRESSOR = numcodecs.Zstd(_CODEC.level, _CODEC.checksum)
 
 
 def as_json(value: Any) -> Any:
@@ -40,15 +42,23 @@ def check_name(name: str) -> None:
 
 
 class ZarrSink(Sink):
-    def __init__(self, array: zarr.Array[Any], grid: Grid, dates: tuple[str, str] | None = None) -> None:
-        self.array, self.grid, self.dates = array, grid, dates
+    def __init__(self, array: zarr.Array[Any], place: Location, grid: Grid, dates: tuple[str, str] | None) -> None:
+        self.array, self.place, self.grid, self.dates = array, place, grid, dates
 
     def put(self, place: tuple[int, ...], values: Array) -> tuple[Piece, ...]:
-        self.array[self.grid.box_at(place)] = self._encode(values)
+        values, array = self._encode(values), self.array
+        if self.place.is_local and array.ndim and values.shape == array.chunks and array.dtype.kind in "iuf":
+            # zarr-python would copy a chunk three times, and run the writes of all threads on one.
+            chunk = np.ascontiguousarray(values, array.dtype.newbyteorder("<"))
+            (self.place / array.metadata.encode_chunk_key(place)).write(_COMPRESSOR.encode(chunk))
+        else:
+            array[self.grid.box_at(place)] = values
         return ()
 
     def _encode(self, values: Array) -> Array:
         if self.dates:
+            if values.dtype == "M8[ns]" and self.dates[0] == "nanoseconds since 1970-01-01":
+                return values.view(np.int64)
             return np.asarray(encode_cf_datetime(values, *self.dates, np.dtype(np.int64))[0])
         if values.dtype.kind == "m":
             return values.astype("m8[ns]").view(np.int64)
@@ -89,7 +99,7 @@ class GroupWriter:
         (place / "zarr.json").write(metadata.to_bytes())
         path = zarr.storage.StorePath(place.zarr_store(read_only=False))
         config = zarr.core.array_spec.ArrayConfig.from_dict({"write_empty_chunks": True})
-        return ZarrSink(zarr.Array(zarr.AsyncArray(template.metadata, path, config)), grid, dates)
+        return ZarrSink(zarr.Array(zarr.AsyncArray(template.metadata, path, config)), place, grid, dates)
 
     def declare_like(self, name: str, variable: xr.Variable, grid: Grid) -> ZarrSink:
         """For labels of any kind, which are encoded as CF asks."""

@@ -22,22 +22,28 @@ class FusedTile(DenseTile):
     From then on, and for anything but centring and scaling, it is a plain DenseTile.
     """
 
-    def __init__(self, raw: Array, dtype: np.dtype[Any], window: Window, genotypes: bool = False) -> None:
+    def __init__(
+        self, raw: Array, dtype: np.dtype[Any], window: Window, genotypes: bool = False, whole: bool = False
+    ) -> None:
         self._lowest, self._columns = 0.0 if genotypes else -np.inf, np.arange(raw.shape[1])
+        self._mean: Mean | None = None
         self._affine: Array | None = None  # as `sweeps.write` takes it, once the tile is centred
-        self._sums: Array | None = None  # the shift and the survey's sums, while the values are untouched
-        super().__init__(raw, dtype, window, genotypes)
+        super().__init__(raw, dtype, window, genotypes, whole=whole)
+        self._is_untouched = True
 
     @property
     def values(self) -> Array:
-        if self._sums is not None:
-            self._sums = None
-            self._values = self._prepared() if self._affine is not None else self._kept(self._values)
+        if self._is_untouched:
+            self.values = self._prepared() if self._affine is not None else self._kept(self._values)
         return self._values
 
     @values.setter
     def values(self, values: Array) -> None:
-        self._values = values
+        self._values, self._is_untouched = values, False
+
+    @property
+    def _is_raw(self) -> bool:
+        return self._is_untouched and self._affine is None
 
     def _kept(self, matrix: Array) -> Array:
         return matrix if len(self._columns) == matrix.shape[1] else matrix[:, self._columns]
@@ -53,46 +59,48 @@ class FusedTile(DenseTile):
         self._written = True
         return out
 
+    def _survey(self, shift: Array) -> Mean:
+        """Of all the block's columns. The shift should be a value of each, to keep the digits under a large mean."""
+        shift = np.nan_to_num(shift.astype(self.dtype), posinf=0, neginf=0)
+        counts, totals = sweeps.survey(self._values, shift, self._lowest)
+        return Mean(counts, shift.astype(float), totals / np.maximum(counts, 1))
+
     def _find_gaps(self, genotypes: bool) -> Gaps:
         raw = self._values
-        shift = np.nan_to_num(raw[0].astype(self.dtype), posinf=0, neginf=0)
-        counts, totals = sums = sweeps.survey(raw, shift, self._lowest)
-        if not np.isfinite(totals).all():
+        self._mean = mean = self._survey(raw[0])
+        if not np.isfinite(mean.offset).all():
             self.refuse(np.isinf, INFINITY)
         if genotypes and np.fmax.reduce(raw, axis=None) > 2:
             self.refuse(lambda values: values > 2, NO_GENOTYPE)
-        columns, cells = counts == 0, None
-        if (counts[~columns] < len(raw)).any():
+        columns, cells = mean.samples == 0, None
+        if (mean.samples[~columns] < len(raw)).any():
             cells = ~(raw >= self._lowest)
-            if (cells[0] & ~columns).any():  # the shift must be a value of the column, to keep its digits
-                shift = np.nan_to_num(np.fmax.reduce(raw, axis=0).astype(self.dtype))
-                sums = sweeps.survey(raw, shift, self._lowest)
-        self._sums = np.vstack([shift, sums])
+            if (cells[0] & ~columns).any():
+                self._mean = self._survey(np.fmax.reduce(raw, axis=0))
         return Gaps(columns, cells)
 
     def keep_rows(self, live: Array) -> None:
-        if (self.live & ~live).any():  # their values are in the sums
+        if (self.live & ~live).any():  # the sweeps would take their values in
             self.values = self.values
         super().keep_rows(live)
 
     def keep_columns(self, columns: Array) -> None:
-        if self._sums is None or self._affine is not None:
+        if not self._is_raw:
             return super().keep_columns(columns)
-        self._columns, self._sums = self._columns[columns], self._sums[:, columns]
-        self.gaps, self.window = self.gaps.of_columns(columns), self.window.of_columns(columns)
+        self._columns, self.gaps = self._columns[columns], self.gaps.of_columns(columns)
+        self.window = self.window.of_columns(columns)
         return None
 
     def centre(self) -> Mean:
-        if self._sums is None or self._affine is not None:
+        if not self._is_raw:
             return super().centre()
-        shift, counts, totals = self._sums
-        mean = Mean(counts, shift, totals / np.maximum(counts, 1))
-        self._subtract(shift, mean.offset)
+        mean = Mean(*(each[self._columns] for each in self._mean or self._survey(self._values[0])))
+        self._subtract(mean.shift, mean.offset)
         return mean
 
     def subtract(self, mean: Array) -> None:
         """In float32 the mean goes in two parts, since one would lose the digits that a large mean leaves."""
-        if self._sums is None or self._affine is not None:
+        if not self._is_raw:
             return super().subtract(mean)
         high = mean.astype(self.dtype)
         return self._subtract(high, mean - high)
@@ -102,7 +110,7 @@ class FusedTile(DenseTile):
         affine[_SHIFT], affine[_FACTOR], affine[_CONSTANT] = shift, 1, -rest
 
     def scale(self, offset: Any, factor: Any) -> None:
-        if self._sums is None or self._affine is None:
+        if not self._is_untouched or self._affine is None:
             return super().scale(offset, factor)
         self._affine[_CONSTANT:] -= offset
         self._affine[_FACTOR:] *= factor
