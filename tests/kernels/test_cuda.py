@@ -5,10 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 import scipy.sparse
+import xarray as xr
 
 import pipeline
 from pipeline.core.memory import Budget, Card
-from pipeline.errors import InputError, PipelineError, ResourceError
+from pipeline.errors import InputError, PipelineError, PipelineWarning, ResourceError
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.device import Device
 from pipeline.kernels.tile import Window
@@ -178,6 +179,20 @@ def test_a_bad_value_is_named_as_on_the_host(value, settings, words, solver, sma
             pipeline.fit(values, device=device, solver=solver, **settings)
         messages.add(str(caught.value))
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("solver", ["covariance", "gram", "krylov"])
+def test_an_unmarked_gap_code_is_doubted_as_on_the_host(solver, small_tiles):
+    values = np.random.default_rng(0).standard_normal((3, 70, 40))
+    values[1, 1, 2], values[2, 0, 1] = -999, 9999
+    data = xr.Dataset({name: (("time", "x"), each) for name, each in zip("abc", values, strict=True)})
+    said = []
+    for device in ("cpu", "cuda"):
+        with pytest.warns(PipelineWarning) as caught:
+            pipeline.fit(data, n_components=2, solver=solver, device=device)
+        said.append([str(each.message) for each in caught if "nothing marks" in str(each.message)])
+    assert [each.partition(",")[0] for each in said[1]] == ["'b' holds -999", "'c' holds 9999"]
+    assert said[0] == said[1]
 
 
 @pytest.mark.parametrize(("share", "least", "most"), [(2, 1, 1), (0.5, 1.5, 99)])
