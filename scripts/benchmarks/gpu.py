@@ -1,6 +1,6 @@
 """`device: cuda` beside this package on all cores, and beside torch.pca_lowrank. It needs CuPy and PyTorch.
 
-    PYTHONPATH=scripts python -m benchmarks.gpu FOLDER [biobank square tall field]
+    PYTHONPATH=scripts python -m benchmarks.gpu FOLDER [biobank square tall field] [cpu cuda read ...]
 
 The inputs are made on the GPU, in FOLDER. Each contestant runs several times in one fresh process, so its first time
 includes starting CUDA and the others do not.
@@ -28,7 +28,8 @@ SHAPES = {  # with their chunks
     "field": ((2000, 360, 720), (2000, 6, 720)),
 }
 SETTINGS: dict[str, dict[str, Any]] = {"biobank": {"scale": "binomial", "missing": "mean"}, "tall": {"scores": False}}
-RUNS = {"cpu": 3, "cuda": 4, "read": 3, "transfer": 3, "torch": 3, "torch-tuned": 3, "reference": 1}
+WORKS = ("biobank", *SHAPES)
+RUNS = {"cpu": 3, "cuda": 4, "cuda-array": 4, "read": 4, "transfer": 3, "torch": 3, "torch-tuned": 3, "reference": 1}
 Run = Callable[[], Any]  # gives the variances, if it finds any
 
 
@@ -75,11 +76,12 @@ def in_memory(path: Path) -> np.ndarray:
     return array[...].reshape(array.shape[0], -1)
 
 
-def fit(path: Path, device: str) -> Run:
+def fit(path: Path, device: str, from_array: bool = False) -> Run:
+    """`from_array` starts from the host's memory, as torch does."""
     import pipeline
 
-    run, settings = pipeline.fit, SETTINGS.get(path.stem, {})
-    return lambda: run(path, n_components=MODES, device=device, **settings).dataset.explained_variance.values
+    run, settings, data = pipeline.fit, SETTINGS.get(path.stem, {}), in_memory(path) if from_array else path
+    return lambda: run(data, n_components=MODES, device=device, **settings).dataset.explained_variance.values
 
 
 def read(path: Path) -> Run:
@@ -144,6 +146,7 @@ def contest(name: str, path: Path) -> None:
     makers: dict[str, Callable[[Path], Run]] = {
         "cpu": lambda path: fit(path, "cpu"),
         "cuda": lambda path: fit(path, "cuda"),
+        "cuda-array": lambda path: fit(path, "cuda", from_array=True),
         "torch": lambda path: lowrank(path, q=MODES + 10),
         "torch-tuned": lambda path: lowrank(path, q=96, niter=8),
         **{each.__name__: each for each in (read, transfer, reference)},
@@ -156,7 +159,13 @@ def contest(name: str, path: Path) -> None:
     print(json.dumps({"seconds": seconds, "values": None if values is None else list(values), "peak": peak_bytes()}))
 
 
-def main(folder: Path, works: list[str]) -> None:
+def main(folder: Path, chosen: list[str]) -> None:
+    """`chosen` names works and contestants. Where it names none of a kind, all run."""
+    if unknown := set(chosen) - {*WORKS, *RUNS}:
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from: {', '.join([*WORKS, *RUNS])}.")
+    works = [each for each in chosen if each in WORKS] or WORKS
+    names = [each for each in RUNS if each in chosen] or RUNS
+
     def child(name: str, path: Path) -> bytes:
         return subprocess.check_output([sys.executable, "-m", "benchmarks.gpu", "--run", name, path])
 
@@ -167,10 +176,12 @@ def main(folder: Path, works: list[str]) -> None:
             child("make", path)
         # For the genotypes, the reference is this package on the CPU.
         truth = None if work == "biobank" else json.loads(child("reference", path))["values"]
-        for name in ("cpu", "cuda") if work == "biobank" else [each for each in RUNS if each != "reference"]:
+        able = {"cpu", "cuda"} if work == "biobank" else RUNS.keys() - {"reference"}
+        for name in (each for each in names if each in able):
             facts = json.loads(child(name, path))
-            (first, *later), truth = facts["seconds"], truth or facts["values"]
-            error = f"{np.abs(np.divide(facts['values'], truth) - 1).max():.0e}" if facts["values"] else ""
+            (first, *later), values = facts["seconds"], facts["values"]
+            error = f"{np.abs(np.divide(values, truth) - 1).max():.0e}" if values and truth else ""
+            truth = truth or values
             again = f"{statistics.median(later):.2f}" if later else ""
             print(f"| {work} | {name} | {first:.2f} | {again} | {facts['peak'] / 1e6:,.0f} | {error} |", flush=True)
 
@@ -179,4 +190,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "--run":
         contest(sys.argv[2], Path(sys.argv[3]))
     else:
-        main(Path(sys.argv[1]), sys.argv[2:] or ["biobank", *SHAPES])
+        main(Path(sys.argv[1]), sys.argv[2:])
