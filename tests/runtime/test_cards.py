@@ -8,9 +8,15 @@ import numpy as np
 import pytest
 
 import pipeline
+from pipeline.core.boxes import Grid
 from pipeline.core.memory import Card
 from pipeline.errors import PipelineError, ResourceError, SettingsError
+from pipeline.linalg.glancing import Glancing
 from pipeline.runtime import cards
+from pipeline.runtime.jobs import Feed, Gathering, Part, Scan
+from pipeline.runtime.threads import ThreadRuntime
+from pipeline.settings import parse
+from pipeline.sources import open_input
 from tests.reference import low_rank
 
 
@@ -77,3 +83,23 @@ def test_kept_blocks_stay_within_their_room_and_their_fit():
     assert kept.get("first", 0) is block and kept.get("first", 1) is None
     kept.offer("second", 1, block, room=35)
     assert kept.get("second", 0) is None and kept.get("first", 0) is None
+
+
+def test_gap_codes_are_seen_before_a_feed_takes_the_blocks_away():
+    class Away(Feed):
+        def segments(self, scan, partial_bytes):
+            return [range(scan.count)]
+
+        def fold(self, job, segment, read, check):
+            return job.fold((number, [read(number)[1][0]._replace(values="away")]) for number in segment)
+
+    class Listing(Gathering):
+        def each(self, blocks):
+            return [blocks[0].values]
+
+    values, job = low_rank(40, 6), Listing()
+    values[3, 4] = -999
+    (field,) = open_input(parse({"input": values})).fields.values()
+    job.scan, job.feed = Scan((Part(field, Grid.regular(values.shape, (20, 6))),)), Away()
+    folded, (doubt,) = ThreadRuntime(None).run(Glancing(job), "Listing", "listing")
+    assert folded == ("away", "away") and "holds -999" in doubt
