@@ -32,7 +32,7 @@ _PREPARE_SECONDS = {False: 1e-9, True: 3e-10}  # for one cell in one pass, by wh
 _PACKED_SECONDS = 5e-11
 _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
 _PASS_SECONDS = 0.02  # however small it is
-_KEEPING_SECONDS = 1.2e-9  # for a byte of fresh memory
+_KEEPING_SECONDS = 1e-9  # for a byte of fresh memory
 _COMPILING_SECONDS = 0.7  # to load numba and the kernels
 _COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
@@ -139,7 +139,8 @@ class Route:
         """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
         panels, kernel = self.matrix.panels, self.cost.kernel
         card, cells = self.problem.card, panels.long * panels.short
-        cells = panels.scan.nbytes // 4 if panels.sparse and kernel.takes_sparse and not card else cells
+        if panels.sparse and not card:  # a kernel that takes no sparse tiles needs them filled in first
+            cells = panels.scan.nbytes // 4 if kernel.takes_sparse else 4 * cells
         reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
         preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
         seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _PASS_SECONDS)

@@ -18,7 +18,7 @@ class Kept(Reader):
     It is empty until `Keeping` has run.
     """
 
-    cost = ReadCost()
+    cost = ReadCost(seconds_per_byte=0)
 
     def __init__(self) -> None:
         self.array: Array = np.empty(0)

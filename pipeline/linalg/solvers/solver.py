@@ -16,9 +16,10 @@ DEFAULT_MODES = 10
 PRODUCT_RATE = {4: 100e9, 8: 45e9}
 QR_RATE = 35e9
 EIGEN_RATE = 25e9
-SPARSE_RATE = {False: 6e9, True: 20e9}  # by whether it is compiled
-THIN_SHARE = 0.55  # of PRODUCT_RATE, that BLAS reaches with a thin matrix; the compiled kernels reach all of it
-COMPILED_GAIN, ROUGH_GAIN = 1.3, 1.9  # in forming AᵀA: over BLAS, and of integers over floats
+SPARSE_RATE = {False: 6e9, True: 25e9}  # by whether it is compiled
+# The shares of PRODUCT_RATE that BLAS reaches with a thin matrix and in AᵀA. The compiled kernels reach about all.
+THIN_SHARE, SCATTER_SHARE = 0.55, 0.7
+ROUGH_GAIN = 1.7  # of integers over floats
 
 
 @dataclass(frozen=True)

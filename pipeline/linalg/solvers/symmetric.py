@@ -13,10 +13,10 @@ from pipeline.linalg.matrix import OutOfRangeError
 from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
 from pipeline.linalg.solvers import krylov
 from pipeline.linalg.solvers.solver import (
-    COMPILED_GAIN,
     EIGEN_RATE,
     PRODUCT_RATE,
     ROUGH_GAIN,
+    SCATTER_SHARE,
     Cost,
     Shape,
     Spectrum,
@@ -31,7 +31,7 @@ _LEAST_ROUNDING = {4: 2.0**-25, 8: 16 * UNIT_ROUNDOFF}  # of an entry of AᵀA, 
 def costs(shape: Shape) -> list[Cost]:
     square = 8 * shape.short**2
     vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
-    rate = PRODUCT_RATE[shape.itemsize] * (COMPILED_GAIN if shape.compiled and shape.itemsize == 4 else 1)
+    rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else SCATTER_SHARE)
     seconds = shape.long * shape.short**2 / rate + 4 / 3 * shape.short**3 / EIGEN_RATE
     exact = Cost(Scatter(), 1, seconds, solve_bytes=3 * square + 3 * vectors)
     if not shape.rough or shape.open_ended or (proof := krylov.proof_cost(shape)).basis >= shape.short:
