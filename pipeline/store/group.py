@@ -19,6 +19,7 @@ from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.sources.cf import are_dates
 from pipeline.sources.source import as_text
+from pipeline.store.durability import start_flush
 from pipeline.store.sinks import Piece, Sink
 
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
@@ -50,7 +51,9 @@ class ZarrSink(Sink):
         if self.place.is_local and array.ndim and values.shape == array.chunks and array.dtype.kind in "iuf":
             # zarr-python would copy a chunk three times, and run the writes of all threads on one.
             chunk = np.ascontiguousarray(values, array.dtype.newbyteorder("<"))
-            (self.place / array.metadata.encode_chunk_key(place)).write(_COMPRESSOR.encode(chunk))
+            with (self.place / array.metadata.encode_chunk_key(place)).writing() as file:
+                file.write(_COMPRESSOR.encode(chunk))
+                start_flush(file)
         else:
             array[self.grid.box_at(place)] = values
         return ()
