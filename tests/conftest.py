@@ -11,7 +11,7 @@ import pipeline
 from pipeline.kernels import cutting
 from pipeline.linalg import planner, routes
 from pipeline.linalg.solvers import symmetric
-from pipeline.runtime import jobs
+from pipeline.runtime import jobs, machine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -38,6 +38,7 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(jobs, "_FEWEST_SEGMENTS", 3)
     monkeypatch.setattr(cutting, "LONGEST_SUM", 7)
     monkeypatch.setattr(cutting, "_SHORTEST_BYTES", 0)
+    monkeypatch.setattr(machine, "spare_bytes", lambda: 0)
 
 
 @pytest.fixture
@@ -54,8 +55,9 @@ def compiled(monkeypatch):
 
 
 @pytest.fixture
-def kept(monkeypatch):
+def kept(monkeypatch, small_blocks):
     """Keep the decoded input in memory."""
+    monkeypatch.setattr(machine, "spare_bytes", lambda: 10**9)
     monkeypatch.setattr(routes, "_LEAST_GAIN", -1000)
 
 

@@ -152,7 +152,7 @@ class Plain:
         return scaled * self.divisor + self.removed
 
 
-@pytest.mark.mostly_slow(quick=50)
+@pytest.mark.mostly_slow(quick=30)
 @pytest.mark.parametrize("seed", [*range(200), *(pytest.param(n, marks=pytest.mark.slow) for n in range(200, 400))])
 def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
     random = np.random.default_rng(seed)

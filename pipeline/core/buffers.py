@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from pipeline.core.boxes import Array
 
+CACHE_LINE = 64
 _thread = threading.local()
 
 
@@ -28,16 +29,21 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
     return held[name][:size].view(dtype).reshape(shape)
 
 
+def aligned(memory: Array, size: int) -> Array:
+    """So many of these bytes, from the start of a cache line. A vector that straddles two loads at half the speed."""
+    start: int = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size]
+
+
 def pages(size: int) -> Array:
     """Large buffers are mapped directly, so that freeing one returns it to the system and not to malloc's heap."""
     if size < 1_000_000 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        memory = np.empty(size + 64, np.uint8)
-        return memory[-memory.ctypes.data % 64 :][:size]  # from the start of a cache line, for vector loads
+        return aligned(np.empty(size + CACHE_LINE, np.uint8), size)
     # With headroom, since blocks differ a little in size. Pages that are never touched take no memory.
-    pages = mmap.mmap(-1, size + size // 8, flags=mmap.MAP_PRIVATE)
+    mapped = mmap.mmap(-1, size + size // 8, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+        mapped.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapped, np.uint8)
 
 
 def release_free_memory() -> None:

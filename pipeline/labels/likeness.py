@@ -96,7 +96,7 @@ def _other_units(name: str, fitted: Mapping[str, Any], new: Mapping[str, Any]) -
 
 def _symbol(units: object) -> str:
     """So that `m s**-1` and `m/s` are one unit."""
-    text = re.sub(r"\*\*|\^", "", str(units).strip())
+    text = re.sub(r"\*\*|\^", "", str(np.asarray(units).tolist()).strip())
     return _SYMBOLS.get(text.lower(), text)
 
 

@@ -147,8 +147,9 @@ class Matrix(ABC):
         glances = self.known.passes == 0 and not self.recipe.genotypes
         if self.on_card:
             job.feed = CardFeed.of(job, self.panels, self._id, self.runtime.budget, self.runtime.threads)
+        running: Job[Any] = Glancing(job) if glances else job
         try:
-            partial: Any = self.runtime.run(Glancing(job) if glances else job, title, f"{self.attempt}-{name}")
+            partial = self.runtime.run(running, title, f"{self.attempt}-{name}")
         except BadValueError as error:
             raise error.explained(self.data) from None
         self.known = self.known._replace(passes=self.known.passes + 1)

@@ -82,7 +82,7 @@ def _fitting_or_smallest(routes: list[Route], budget: Budget) -> Route:
 
 
 def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budget: Budget) -> Route | None:
-    routes = []
+    routes: list[Route] = []
     for stored in sides:
         if not (SOLVERS[solver].wide and not problem.updatable if stored.wide else SOLVERS[solver].tall):
             continue
@@ -98,8 +98,8 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
         # Restaging also pays where it spares decoding the same chunks many times.
         cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
         restaged = stored.gains_from_restaging or (cached and stored.can_restage)
-        has_room = stored.can_keep and size <= problem.spare_bytes
-        kept = has_room and best_way(problem, solver, stored, Way(restaged, True, compiled), budget)
+        may_keep = stored.can_keep and size <= problem.spare_bytes and (restaged or as_stored.reads_for_long)
+        kept = may_keep and best_way(problem, solver, stored, Way(restaged, True, compiled), budget)
         if kept and kept.threads(budget) >= max(1, as_stored.threads(budget)):
             yield kept
         elif restaged:

@@ -31,7 +31,7 @@ _FRACTION_GUESS = 32  # modes, until the spectrum is known
 _PREPARE_SECONDS = {False: 1e-9, True: 3e-10}  # for one cell in one pass, by whether it is compiled
 _PACKED_SECONDS = 5e-11
 _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
-_PASS_SECONDS = 0.02  # however small it is
+_STEP_SECONDS = 0.02  # of an iterative solver, however small the data
 _KEEPING_SECONDS = 1e-9  # for a byte of fresh memory
 _COMPILING_SECONDS = 0.7  # to load numba and the kernels
 _COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
@@ -134,7 +134,7 @@ class Route:
         rounds = FILL_ROUNDS if self.problem.recipe.missing == "iterate" else 1
         return len(self.passes) - 1 + self.cost.passes * rounds + len(self._closing[0])
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
         panels, kernel = self.matrix.panels, self.cost.kernel
@@ -143,7 +143,7 @@ class Route:
             cells = panels.scan.nbytes // 4 if kernel.takes_sparse else 4 * cells
         reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
         preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
-        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _PASS_SECONDS)
+        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
         seconds += _COMPILING_SECONDS * self.way.compiled
         if self.way.kept:
             seconds += _LEAST_GAIN + self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
@@ -152,6 +152,10 @@ class Route:
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
             seconds *= 1 + 1 / panels.scan.count
         return seconds * (_ITERATION_DOUBT if kernel.width else 1)
+
+    @property
+    def reads_for_long(self) -> bool:
+        return self.sweeps * self.stored.scan.read_seconds > _LEAST_GAIN
 
     @property
     def _restaging_seconds(self) -> float:

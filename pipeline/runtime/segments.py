@@ -92,7 +92,7 @@ def _reader(scan: Scan, supplied: Sequence[Any], check: Check) -> Callable[..., 
             field, grid = scan.parts[part]
             box = grid.box_at(place)
             if isinstance(field.reader, _Supplied):
-                values = np.asarray(next(given))
+                values: Any = np.asarray(next(given))
             elif scan.packed:
                 values = field.reader.read_packed(box)
             elif field.density is None:

@@ -70,8 +70,8 @@ class _Store:
         work = 3 * chunks.cells * array.dtype.itemsize + 8_000_000
         speed = 5e-9 if array.id.get_create_plist().get_nfilters() else 3e-10
         cost = ReadCost(work, array.ndim - 1, _HDF5_BYTES + _REMOTE_BYTES * remote, speed, remote)
-        reader = RunReader.of(array, self.location) or _Hdf5Reader(self, path, cost)
-        return Field(path, dims, chunks, array.dtype.newbyteorder("="), reader)
+        own = RunReader.of(array, self.location) or _Hdf5Reader(self, path, cost)
+        return Field(path, dims, chunks, array.dtype.newbyteorder("="), own)
 
 
 class _Hdf5Reader(Reader):

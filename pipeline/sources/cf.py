@@ -95,7 +95,7 @@ def calendar_of(labels: xr.Variable) -> str | None:
     """None unless the labels are dates. The two Gregorian calendars both count as `standard`."""
     if labels.dtype.kind != "O" or not labels.size:
         return "standard" if labels.dtype.kind == "M" else None
-    name = getattr(labels[(0,) * labels.ndim].values.item(), "calendar", None)
+    name = getattr(labels[(slice(1),) * labels.ndim].to_numpy().item(), "calendar", None)
     return "standard" if name == "proleptic_gregorian" else name
 
 

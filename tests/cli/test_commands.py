@@ -33,7 +33,7 @@ def test_fit_show_transform_and_reconstruct():
         "fit", "in.zarr", "out", "--n-components", "3", "--weights", "coslat", "--select", "{lat: {start: -45}}"
     )
     assert all(f"{ratio:.6f}" in fitted.stdout for ratio in expected.ratio)
-    assert "Selected lat: 6 labels from -40.0 to 60.0" in fitted.stderr
+    assert "lat (6: -40.0 to 60.0)" in fitted.stderr
     assert pca("show", "out").stdout == fitted.stdout
     np.testing.assert_allclose(json.loads(pca("show", "out", "--json").stdout)["explained_variance"], expected.variance)
     pca("transform", "out", "in.zarr", "scores")

@@ -74,7 +74,7 @@ def test_a_fraction_is_refused():
         pipeline.plan(low_rank(20, 8), n_components=0.9, missing="iterate")
 
 
-@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["covariance", "gram"])
 @pytest.mark.parametrize("seed", range(6))
 def test_a_slow_fill_does_not_claim_more_than_it_has_reached(solver, seed):

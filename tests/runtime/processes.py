@@ -176,12 +176,17 @@ class Cluster:
             process.join()
 
 
+def _no_bytes():
+    return 0
+
+
 def _restaged_if_any(routes):
     return max(routes, key=lambda route: route.restaged)
 
 
 # Makes a small matrix that is chunked along its short side go through scratch, as a large one does.
 RESTAGING = {"pipeline.runtime.jobs.LARGEST_BLOCK": 100_000, "pipeline.linalg.planner._cheapest": _restaged_if_any}
+RESTAGING["pipeline.runtime.machine.spare_bytes"] = _no_bytes
 
 
 def restage(monkeypatch):

@@ -1,5 +1,6 @@
 """A prepared tile as compiled products take it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.core.buffers import CACHE_LINE, aligned
 from pipeline.kernels.device import STRIP
 
 
 def in_strips(matrix: Array, dtype: np.dtype[Any]) -> Array:
     """As strips × rows × `STRIP`, padded with zeros, so that a row of a strip is one vector."""
-    strips = new_strips(*matrix.shape, dtype)
+    strips = new_strips(len(matrix), matrix.shape[1], dtype)
     for number, strip in enumerate(strips):
         columns = matrix[:, number * STRIP : (number + 1) * STRIP]
         strip[:, : columns.shape[1]] = columns
@@ -28,10 +30,8 @@ def from_strips(strips: Array, columns: int) -> Array:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
-    """A vector that straddles two cache lines takes twice as long to load."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, aligned(np.zeros(size + CACHE_LINE, np.uint8), size))
 
 
 class Operand(ABC):

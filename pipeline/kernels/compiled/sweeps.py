@@ -129,7 +129,7 @@ def sum_of_squares(matrix: Array) -> Array:
     squares = np.zeros(joined.columns)
     for part in (joined, rest)[: 1 + bool(rest.rows)]:
         _add_squares(part, squares)
-    return squares.reshape(fold, -1).sum(axis=0)
+    return np.asarray(squares.reshape(fold, -1).sum(axis=0))
 
 
 @compiled_sums
@@ -164,14 +164,14 @@ def write(matrix: Array, columns: Array, affine: Array, lowest: float, out: Arra
     if source.column_step != 1:
         _write_columns(source, columns, affine, least, cells)
         return
-    parts = [(source, cells, affine)]
-    if len(columns) == source.columns:
-        fold, joined, rest = source.folded()
-        parts = [(joined, cells, np.tile(affine, fold)), (rest, cells[joined.rows * joined.columns :], affine)]
-    for part, target, own in parts:
-        columns = columns if len(parts) == 1 else np.arange(part.columns)
-        edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)  # land and the like come in runs
-        _write_rows(part, columns, edges, own, least, target)
+    if len(columns) < source.columns:  # columns to leave out, such as land, come in runs
+        edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)
+        _write_rows(source, columns[edges[:-1]], edges, affine, least, cells)
+        return
+    fold, joined, rest = source.folded()
+    tiled = affine if fold == 1 else np.tile(affine, fold)
+    for part, own, target in ((joined, tiled, cells), (rest, affine, cells[joined.rows * joined.columns :])):
+        _write_rows(part, np.zeros(1, np.intp), np.array([0, part.columns]), own, least, target)
 
 
 def order_of(matrix: Array) -> str:
@@ -193,18 +193,19 @@ def _write_patch(
 
 
 @compiled
-def _write_rows(matrix: Strided, columns: Array, edges: Array, affine: Array, lowest: Array, out: Array) -> None:
+def _write_rows(matrix: Strided, firsts: Array, edges: Array, affine: Array, lowest: Array, out: Array) -> None:
+    """Each run of columns begins at one of the `firsts`, and goes between two of the `edges`."""
     for first in range(0, matrix.rows, _ROWS):
         rows = range(first, min(first + _ROWS, matrix.rows))
         for run in range(len(edges) - 1):
-            start, stop = edges[run], edges[run + 1]
+            start, stop, shift = edges[run], edges[run + 1], firsts[run] - edges[run]
             if stop - start < _LANES:
                 for j in range(start, stop):
-                    _write_patch(matrix, rows, columns[j], j, affine, lowest, out, 1)
+                    _write_patch(matrix, rows, j + shift, j, affine, lowest, out, 1)
                 continue
             for step in range(start, stop, _LANES):
                 j = min(step, stop - _LANES)  # the last patch overlaps the one before
-                _write_patch(matrix, rows, columns[j], j, affine, lowest, out, _LANES)
+                _write_patch(matrix, rows, j + shift, j, affine, lowest, out, _LANES)
 
 
 @compiled

@@ -17,7 +17,7 @@ from pipeline.kernels import cpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FEATURES = cpu.features(numba.config.CPU_FEATURES)
+FEATURES = cpu.features(numba.config.CPU_FEATURES)  # type: ignore[attr-defined]
 _REGISTER_LANES = 16 if "avx512bw" in FEATURES else 8
 LANES = 2 * _REGISTER_LANES  # six vectors of so many floats, and their operands, fit in the registers
 
@@ -52,10 +52,17 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.lanes))
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))  # type: ignore[no-untyped-call]
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, vector: Vector) -> Any:
+def _instruction(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function gets numba's context and its arguments' types. It returns a signature, and what emits the code."""
+    return cast(Callable[..., Any], intrinsic(prefer_literal=True)(function))
+
+
+def _address(context: Any, builder: Any, kind: Any, arguments: Any, vector: Vector) -> Any:
+    array, index = arguments[:2]
     start = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(start, [index]), context.get_value_type(vector).as_pointer())
 
@@ -64,51 +71,51 @@ def _lanes(builder: Any, first: Any, second: Any, wanted: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(wanted)), wanted))
 
 
-@intrinsic(prefer_literal=True)
+@_instruction
 def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     """So many values, from this place in the array's memory on."""
     vector = Vector(array.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.load(_address(context, builder, array, *arguments[:2], vector), align=1)
+        return builder.load(_address(context, builder, array, arguments, vector), align=1)
 
     return vector(array, types.intp, lanes), emit
 
 
-@intrinsic
+@_instruction
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, array, *arguments[:2], vector), align=1)
+        builder.store(arguments[2], _address(context, builder, array, arguments, vector), align=1)
 
     return types.void(array, types.intp, vector), emit
 
 
-@intrinsic(prefer_literal=True)
+@_instruction
 def repeat(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     """The value at this place in the array's memory, in every lane."""
     vector = Vector(array.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        one = builder.load(_address(context, builder, array, *arguments[:2], Vector(array.dtype, 1)), align=1)
+        one = builder.load(_address(context, builder, array, arguments, Vector(array.dtype, 1)), align=1)
         return _lanes(builder, one, one, [0] * vector.lanes)
 
     return vector(array, types.intp, lanes), emit
 
 
-@intrinsic(prefer_literal=True)
+@_instruction
 def zeros(_: Any, like: Any, lanes: Any) -> Any:
     vector = Vector(like.dtype, lanes.literal_value)
     return vector(like, lanes), lambda context, *_: context.get_constant_null(vector)
 
 
-@intrinsic
+@_instruction
 def converted(_: Any, vector: Any, like: Any) -> Any:
     """To the floats of this array, which are at least as wide."""
     result = Vector(like.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         convert = builder.fpext
-        if isinstance(vector.dtype, types.Integer):
+        if vector.dtype in types.integer_domain:
             convert = builder.sitofp if vector.dtype.signed else builder.uitofp
         return convert(arguments[0], context.get_value_type(result))
 
@@ -116,7 +123,7 @@ def converted(_: Any, vector: Any, like: Any) -> Any:
 
 
 def _define(operation: Any, instruction: str) -> None:
-    @intrinsic
+    @_instruction
     def apply(_: Any, first: Any, second: Any) -> Any:
         return first(first, first), lambda _, builder, __, both: getattr(builder, instruction)(
             *both, flags=["contract"]
@@ -130,7 +137,7 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 
 
-@intrinsic
+@_instruction
 def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane. NaN is not at least anything."""
 
@@ -140,7 +147,7 @@ def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -
     return then(value, value, then, then), emit
 
 
-@intrinsic
+@_instruction
 def add_product(_: Any, total: Any, first: Any, second: Any) -> Any:
     """`total + first * second`. A lane of integers stands for two of 16 bits, and both their products are added."""
 
@@ -167,13 +174,13 @@ def add_to(array: Any, index: int, vector: Any, lanes: int) -> None:
     store(array, index, load(array, index, lanes) + converted(vector, array))
 
 
-@intrinsic
+@_instruction
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start to bring this place into the cache. It may lie beyond the array."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         address = builder.bitcast(
-            _address(context, builder, array, *arguments, Vector(array.dtype, 1)), cgutils.voidptr_t
+            _address(context, builder, array, arguments, Vector(array.dtype, 1)), cgutils.voidptr_t
         )
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -182,6 +189,6 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.intp), emit
 
 
-@intrinsic
+@_instruction
 def count_ones(_: Any, word: Any) -> Any:
     return types.int64(word), lambda _, builder, __, arguments: builder.ctpop(*arguments)
