@@ -83,7 +83,7 @@ SUITES: dict[str, list[Entry]] = {
         entry("`plink2 --pca approx`", "plink2", "biobank.bed", approximate=True),
     ],
     "square": [
-        *floors("square.zarr", 24_000 * 20_000 * (5 * 4 * 96 + 40)),
+        *floors("square.zarr", 24_000 * 20_000 * (6 * 4 * 32 + 40)),
         entry("**pca-pipeline**", "ours", "square.zarr"),
         entry("dask-ml, default", "dask_ml", "square.zarr", scores=True),
         dask_ml_tuned("square.zarr", scores=True),

@@ -31,6 +31,7 @@ from pipeline.linalg.solvers.solver import (
 
 MOST_STEPS = 100
 _PROOF_STEPS = 4
+_CACHED_ROWS = 4096  # a block this short stays in a core's own cache
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
@@ -59,7 +60,8 @@ def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
     steps = steps or round(1 + 6 / np.log1p(1.3 * typical / shape.modes)) + (depth < 5)
     steps = min(steps, -(-shape.short // block))
     dense_rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else THIN_SHARE)
-    rate = dense_rate if shape.density is None else SPARSE_RATE[shape.compiled] / shape.density
+    sparse_rate = SPARSE_RATE[shape.compiled] * (2 if shape.short <= _CACHED_ROWS else 1)
+    rate = dense_rate if shape.density is None else sparse_rate / shape.density
     seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / PRODUCT_RATE[8])
     column = 8 * shape.short
     small = 6 * 8 * basis**2
