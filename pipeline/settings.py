@@ -3,6 +3,7 @@
 import codecs
 import datetime
 import os
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
@@ -44,6 +45,8 @@ def _no_switch(value: Any) -> Any:
 
 def _as_plain(value: Any) -> Any:
     """Labels as JSON holds them, so that a saved selection can be replayed."""
+    if isinstance(value, BaseModel):
+        return value.model_dump()
     if isinstance(value, slice):
         step = {} if value.step is None else {"step": value.step}
         return _as_plain({"start": value.start, "stop": value.stop, **step})
@@ -93,8 +96,33 @@ SolverName = Literal["covariance", "gram", "krylov", "tsqr"]  # each is a module
 Missing = Literal["error", "mean", "drop", "iterate", "project"]
 
 
+Share = Annotated[float | None, BeforeValidator(_no_switch)]
+_LENGTH = re.compile(r"(\d+(?:\.\d+)?)(bp|kb|mb)")
+
+
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+
+class Pruning(_Strict):
+    window: int | str
+    r2: Annotated[float, BeforeValidator(_no_switch)] = Field(gt=0, lt=1)
+
+    @field_validator("window", mode="before")
+    @classmethod
+    def _count_or_length(cls, value: Any) -> int | str:
+        text = "".join(str(value).lower().split())
+        if text.isdecimal() and int(text) > 1:
+            return int(text)
+        if (length := _LENGTH.fullmatch(text)) and float(length[1]) > 0:
+            return text
+        raise ValueError("give a length such as 200kb, or a count of 2 or more variants")
+
+    @property
+    def bases(self) -> float | None:
+        """None if the window is a count."""
+        length = _LENGTH.fullmatch(str(self.window))
+        return length and round(float(length[1]) * {"bp": 1, "kb": 1e3, "mb": 1e6}[length[2]], 6)
 
 
 class Mathematics(_Strict):
@@ -122,6 +150,9 @@ class Mathematics(_Strict):
         None, description="A count, or a fraction of the variance. Default: 10, or the rank if lower."
     )
     log1p: bool = Field(False, description="Take log(1 + x) of each value first.")
+    max_missing: Share = Field(None, ge=0, le=1, description="Remove features with a larger share of gaps.")
+    min_maf: Share = Field(None, ge=0, le=0.5, description="Remove variants with a smaller minor allele frequency.")
+    prune: Pruning | None = Field(None, description="Thin out correlated variants, as in '{window: 200kb, r2: 0.2}'.")
     center: bool = Field(True, description="Subtract each feature's mean.")
     scale: Literal["none", "std", "binomial"] = Field(
         "none", description="Divide each feature by its standard deviation, or by sqrt(2p(1-p))."
@@ -183,7 +214,9 @@ class Mathematics(_Strict):
             raise ValueError("missing: iterate fills gaps from a fixed number of modes. Give n_components as a count")
         if self.clip and self.missing == "iterate":
             raise ValueError("clip cannot be combined with missing: iterate, whose fill needs linear steps. Use mean")
-        causes = [name for name in ("anomalies", "detrend", "clip") if getattr(self, name)]
+        if self.log1p and (self.prune or self.min_maf is not None):
+            raise ValueError("log1p cannot be combined with min_maf or prune, which need the genotypes themselves")
+        causes = [name for name in ("anomalies", "detrend", "clip") if getattr(self, name)] + self.filters
         if self.updatable and (causes or self.missing in ("mean", "iterate")):
             cause = causes[0] if causes else f"missing: {self.missing}"
             raise ValueError(
@@ -191,6 +224,10 @@ class Mathematics(_Strict):
                 "the old ones are prepared. Drop one of the two"
             )
         return self
+
+    @property
+    def filters(self) -> list[str]:
+        return [name for name in ("max_missing", "min_maf", "prune") if getattr(self, name) is not None]
 
     def saved(self) -> dict[str, Any]:
         """These settings as JSON holds them. Weights given as an array are in the result itself."""

@@ -61,6 +61,26 @@ def assert_matches(model, expected, vectors=2e-3):
         )
 
 
+def r2_of(one, other):
+    both = ~np.isnan(one + other)
+    varies = both.any() and np.ptp(one[both]) > 0 and np.ptp(other[both]) > 0
+    return np.corrcoef(one[both], other[both])[0, 1] ** 2 if varies else 0
+
+
+def passing(values, max_missing=None, min_maf=None, prune=None):
+    """The features that the filters keep, as the docs define them. `prune` has a count for its window."""
+    gaps = np.isnan(values)
+    kept = gaps.mean(axis=0) <= (1 if max_missing is None else max_missing)
+    if min_maf is not None:
+        frequency = np.ma.masked_invalid(values).mean(axis=0).filled(1) / 2
+        kept &= np.minimum(frequency, 1 - frequency) >= min_maf - 1e-12
+    left = np.flatnonzero(kept)
+    for place, column in enumerate(left if prune else ()):
+        window = left[max(0, place - prune["window"] + 1) : place]
+        kept[column] = all(r2_of(values[:, column], values[:, other]) <= prune["r2"] for other in window[kept[window]])
+    return kept
+
+
 def low_rank(samples, features, spreads=(9, 6, 4, 2.5, 1.5), noise=0.1, mean=280, seed=0):
     random = np.random.default_rng(seed)
     directions = np.linalg.qr(random.standard_normal((features, len(spreads))))[0]

@@ -14,7 +14,7 @@ import xarray as xr
 
 import pipeline
 from pipeline.settings import parse
-from tests.reference import SOLVERS, store
+from tests.reference import SOLVERS, passing, store
 
 MODES = 3
 LABELLED = ("xarray", "zarr", "netcdf")
@@ -49,6 +49,16 @@ def draw_settings(random, form):
             continue
         if not (settings["updatable"] and settings["solver"] in ("gram", "krylov")):
             return settings
+
+
+def draw_filters(random, settings):
+    if settings["updatable"] or pick(random, True, True, False):
+        return
+    settings["max_missing"] = pick(random, None, 0.04, 0.06)
+    if not settings["log1p"]:
+        settings["prune"] = pick(random, None, {"window": 4, "r2": 0.7})
+    if settings["scale"] == "binomial":
+        settings["min_maf"] = pick(random, None, 0.44)
 
 
 def draw_values(random, settings, form, samples, features):
@@ -92,7 +102,8 @@ class Plain:
     def __init__(self, values, settings, weights, dated):
         self.settings, dates = settings, pd.date_range("2000-01-01", periods=len(values), freq="MS")
         values = np.log1p(values) if settings["log1p"] else values
-        self.columns = ~np.isnan(values).all(axis=0)
+        filters = {name: settings.get(name) for name in ("max_missing", "min_maf", "prune")}
+        self.columns = ~np.isnan(values).all(axis=0) & passing(values, **filters)
         self.weights = (weights if settings["weights"] else np.ones(len(weights)))[self.columns]
         absent = np.isnan(values[:, self.columns][:, self.weights > 0])
         self.rows = ~(absent.any(axis=1) if settings["missing"] == "drop" else absent.all(axis=1))
@@ -163,6 +174,7 @@ def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
     shape = pick(random, (60, 14), (36, 50))
     settings = draw_settings(random, form)
     values, dtype = draw_values(random, settings, form, *shape)
+    draw_filters(np.random.default_rng([seed, 1]), settings)
     weights = random.uniform(0.5, 2, shape[1]) * (np.arange(shape[1]) != 3)
     data = as_input(random, values, dtype, form, weights, tmp_path)
     if pick(random, True, False):

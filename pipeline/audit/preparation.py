@@ -38,7 +38,7 @@ def check_preparation(prepared: Prepared) -> tuple[list[Check], Sizes]:
 
     statistics = _Statistics(prepared, max(count, 2))
     lazy = {
-        "mask": (_misplaced(prepared), 0, "misplaced NaN; features and samples left out are those without values"),
+        "mask": (_misplaced(prepared), 0, "misplaced NaN; only what is empty or filtered is left out"),
         "mean": (statistics.mean(), accuracy, "relative to each feature's spread"),
         "regression": (statistics.regression(), accuracy, "the baseline, climatology and trend, likewise"),
         "spread": (statistics.std(), accuracy, "each feature's standard deviation, likewise"),
@@ -75,11 +75,26 @@ def _excess(found: Any, expected: Any, scale: Any, where: Any, rounding: Any = 0
     return (beyond / da.where(scale > 0, scale, 1e-150)).max()
 
 
+def _passes_filters(prepared: Prepared) -> Any:
+    """Of these, `prune` may remove any."""
+    settings, raw = prepared.settings, prepared.raw
+    gaps = da.isnan(raw).mean(axis=0)
+    passes = (gaps < 1) & (gaps <= (1 if settings.max_missing is None else settings.max_missing + 1e-13))
+    if settings.min_maf is not None:
+        label = prepared.data.labels(prepared.data.layout.sample_dims).get("founder")
+        if label is not None and label.dtype == bool:
+            raw = da.where(prepared.by_rows(prepared.blocks.sample_values(label))[:, None], raw, np.nan)
+        alleles, calls = da.nansum(raw, axis=0), (~da.isnan(raw)).sum(axis=0)
+        passes &= da.minimum(alleles, 2 * calls - alleles) + 1e-9 >= 2 * calls * settings.min_maf
+    return passes
+
+
 def _misplaced(prepared: Prepared) -> Any:
     live = prepared.live_features
     names = ["components", *STATISTICS, f"{STATE}/factor", f"{STATE}/baseline"]
     names += [f"{STATE}/slope"] * prepared.settings.detrend
-    count = (da.isnan(prepared.raw).all(axis=0) == live).sum() + da.isinf(prepared.raw).sum()
+    passes = _passes_filters(prepared)
+    count = (live & ~passes if prepared.settings.prune else live != passes).sum() + da.isinf(prepared.raw).sum()
     for stored in map(prepared.stored, names):
         count += da.where(live, ~da.isfinite(stored), ~da.isnan(stored)).sum()
     return count

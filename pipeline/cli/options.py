@@ -10,13 +10,15 @@ from pipeline.settings import Mathematics, Resources, Settings
 
 FIT = (*Mathematics.model_fields, *Resources.model_fields)
 _NAMES = ("variables", "sample_dims")
-_YAML = ("select", "base_period", "storage_options")
+_YAML = ("select", "prune", "base_period", "storage_options")
 _METAVARS = {
     "n_components": "COUNT|FRACTION",
     "memory_limit": "SIZE",
     "scheduler": "ADDRESS|FILE",
     "scratch": "PATH",
     "clip": "NUMBER",
+    "max_missing": "SHARE",
+    "min_maf": "SHARE",
     "tolerance": "NUMBER",
     "workers": "COUNT",
     "header": "COUNT",

@@ -18,7 +18,7 @@ from pipeline.core.names import STATE
 from pipeline.errors import InputError, SettingsError
 from pipeline.labels.weights import digest_of
 from pipeline.runtime.datasets import MemoryOutput, Output
-from pipeline.settings import Mathematics, Settings, parse
+from pipeline.settings import Mathematics, Pruning, Settings, parse
 from pipeline.sources.source import Source
 from pipeline.sources.zarr_store import open_location
 from pipeline.store.result import Result, for_users, open_result
@@ -104,6 +104,8 @@ def from_json(text: str, storage_options: Mapping[str, Any] | None = None) -> Co
 def _number(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, Pruning):
+        return value.model_dump()
     raise TypeError
 
 

@@ -23,6 +23,7 @@ from pipeline.linalg import planner
 from pipeline.linalg.decomposition import decompose
 from pipeline.linalg.factors import write_factors
 from pipeline.linalg.routes import Problem
+from pipeline.linalg.screening import Screening, removed_text
 from pipeline.linalg.solvers.solver import Target
 from pipeline.prepare.recipe import Recipe
 from pipeline.runtime import machine
@@ -73,6 +74,7 @@ def problem_of(
         cache_bytes=machine.memory_bytes() // 2 * has_scratch,
         scratch_fits=lambda size: workspace.shortage(size, 0) is None,
         card=budget.card,
+        screening=Screening.of(data, settings),
         spare_bytes=0 if budget.workers or budget.card else machine.spare_bytes(),
     )
 
@@ -91,6 +93,11 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
     route = route.as_checkpointed(runtime.checkpoints)
+    if route.screening:
+        screened = route.screening.run(runtime)
+        understood.append(("filters", removed_text(screened)))
+        log.info("%s", as_text(understood[-1:]))
+        route = replace(route, problem=replace(problem, weights=problem.weights.keeping(screened.kept, layout)))
     matrix = route.matrix_of(route.stage(workspace.spools / "input", runtime))
     matrix.run_on(runtime, settings.updatable, problem.earlier)
     outcome = decompose(matrix, route)

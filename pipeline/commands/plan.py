@@ -98,7 +98,7 @@ def plan(settings: Settings, written: bool = False) -> Plan:
     understood.append(("gaps", f"unknown until the data is read; missing: {settings.missing}"))
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.threads(budget)
-    passes = 1 if route.restaged or route.way.kept or route.stays_on_card(budget) else route.sweeps
+    passes = route.reads(1 if route.stays_on_card(budget) else route.sweeps)
     lines = route.matrix.tiling(route.cost.kernel).length
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
     notes = (*data.source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
@@ -136,6 +136,7 @@ def _device(route: Route, budget: Budget) -> str:
 def _notes(route: Route) -> list[str]:
     notes = [f"the restaged copy is read {route.sweeps} times"] * route.restaged
     notes += [f"the input is decoded once, and kept in memory for {route.sweeps} passes"] * route.way.kept
+    notes += ["the kernels are compiled"] * route.way.compiled
     notes += ["a rough product finds the modes, and an exact one proves them"] * bool(route.cost.proof)
     if width := route.cost.kernel.width:
         notes.append(f"about {route.cost.passes} {route.solver} steps of {width} columns; flat spectra take more")

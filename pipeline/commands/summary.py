@@ -69,7 +69,7 @@ def attributes(
         "id": uuid.uuid4().hex,
         "solver": route.solver,
         "precision": matrix.dtype.name,
-        "passes": 1 if route.restaged or route.way.kept else matrix.known.passes,
+        "passes": route.reads(matrix.known.passes),
         "scratch_passes": matrix.known.passes if route.restaged else 0,
         "converged": int(outcome.spectrum.meets(route.problem.target.tolerance)),  # NetCDF has no booleans
         "rank": outcome.spectrum.rank,
@@ -86,9 +86,10 @@ def gaps_found(matrix: Matrix) -> str:
     census, layout, facts, missing = matrix.known.census, matrix.data.layout, matrix.facts, matrix.recipe.missing
     assert census is not None
     samples = int(census.live.sum()) if matrix.panels.wide else census.lines  # that have values
+    features = sum(int(each.sum()) for each in matrix.weights.masks) or layout.n_features  # that no filter removed
     parts = [
         f"{count:,} {side}{'s' * (count > 1)} left out, having no values"
-        for count, side in ((layout.n_features - facts.n_features, "feature"), (layout.n_samples - samples, "sample"))
+        for count, side in ((features - facts.n_features, "feature"), (layout.n_samples - samples, "sample"))
         if count > 0
     ]
     if census.gaps:

@@ -49,3 +49,11 @@ class Device:
 
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)
+
+
+def device_of(compiled: bool, lines: int = LONGEST_SUM) -> Device:
+    if not compiled:
+        return Device()
+    from pipeline.kernels.compiled.device import CompiledDevice
+
+    return CompiledDevice(lines)

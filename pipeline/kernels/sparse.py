@@ -69,6 +69,11 @@ class SparseTile(Tile):
         block, left, _ = self.values
         self.values = Shifted(type(block)((data, block.indices, block.indptr), shape=block.shape), left, right)
 
+    def keep_columns(self, columns: Array) -> None:
+        block, left, right = self.values
+        self.values = Shifted(block[:, columns], left, right[columns])
+        self.gaps, self.window = self.gaps.of_columns(columns), self.window.of_columns(columns)
+
     def refuse(self, is_bad: Callable[[Array], Array], message: str) -> None:
         block = self.values.block
         if (bad := is_bad(block.data)).any():

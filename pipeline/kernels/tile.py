@@ -67,8 +67,8 @@ class Tile(ABC):
         """Leave the others out. A sparse tile cannot, so it is made only where no row is left out."""
         self.live, self.gaps = live, self.gaps.without_rows(~live)
 
-    def keep_columns(self, columns: Array) -> None:
-        raise NotImplementedError("only a tile with gaps has empty columns")
+    @abstractmethod
+    def keep_columns(self, columns: Array) -> None: ...
 
     @abstractmethod
     def refuse(self, is_bad: Callable[[Array], Array], message: str) -> None:

@@ -1,5 +1,7 @@
 """The setting `weights`, as one variable for each field, over some of its feature dimensions."""
 
+import copy
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pipeline.core.boxes import Array, Box
+from pipeline.core.boxes import Array, Box, shape_of
 from pipeline.core.records import digest
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing, suggestion
 from pipeline.labels.layout import Data, Layout, spread
@@ -25,6 +27,7 @@ class Weights:
 
     def __init__(self, data: Data, setting: object, fitted: Sequence[xr.Variable] | None = None) -> None:
         self.coslat = not fitted and isinstance(setting, str) and setting == "coslat"
+        self.masks: list[Array] = []
         self.dims = [data.layout.feature_dims(field) for field in data.layout.fields]
         self.sources = list(fitted or (_source(data, field, setting) for field in data.layout.fields))
         for part, source in enumerate(self.sources):
@@ -32,8 +35,19 @@ class Weights:
                 self.sources[part] = source.compute()
                 self._convert(self.sources[part].to_numpy().astype(float))  # to refuse bad weights before the long work
 
+    def keeping(self, kept: Array, layout: Layout) -> "Weights":
+        """The same, but the other columns of the matrix are removed. They have the weight 0."""
+        weights = copy.copy(self)
+        pairs = zip(layout.columns(), layout.fields, strict=True)
+        weights.masks = [kept[run].reshape(layout.feature_shape(field)) for run, field in pairs]
+        return weights
+
+    def kept(self, part: int, box: Box) -> Array:
+        return np.ravel(self.masks[part][box]) if self.masks else np.ones(math.prod(shape_of(box)), bool)
+
     def of(self, part: int, box: Box) -> Array:
-        return self._convert(spread(self.sources[part], self.dims[part], box).astype(float))
+        weights = self._convert(spread(self.sources[part], self.dims[part], box).astype(float))
+        return np.where(self.kept(part, box), weights, 0) if self.masks else weights
 
     def any(self) -> bool:
         """Whether some weight is not 0. Large weights are not read for this."""

@@ -16,6 +16,7 @@ from pipeline.linalg import card_costs
 from pipeline.linalg.factors import writing_footprint
 from pipeline.linalg.matrix import Matrix
 from pipeline.linalg.panels import Panels
+from pipeline.linalg.screening import Screening
 from pipeline.linalg.solvers.solver import DEFAULT_MODES, Cost, Target
 from pipeline.linalg.tall import TallMatrix
 from pipeline.linalg.tall_passes import TallSum
@@ -57,6 +58,12 @@ class Problem:
     scratch_fits: Callable[[int], bool] = lambda size: True
     card: Card | None = None
     spare_bytes: int = 0  # of memory that the decoded input may take
+    screening: Screening | None = None
+
+    @cached_property
+    def screenings(self) -> tuple[Screening | None, ...]:
+        """Without the compiled kernels and with them. Routes share these, since it takes time to lay out a map."""
+        return self.screening, self.screening and replace(self.screening, compiled=True)
 
     @property
     def n_samples(self) -> int:
@@ -124,6 +131,10 @@ class Route:
         """The passes for statistics, then the solver's."""
         return self.matrix.passes(self.cost.kernel)
 
+    @property
+    def screening(self) -> Screening | None:
+        return self.problem.screenings[self.way.compiled]
+
     @cached_property
     def _closing(self) -> tuple[list[Job[Any]], int, int]:
         return self.matrix.closing(FeatureTable(self.modes, self.problem.recipe.stored), self.problem.scores)
@@ -133,6 +144,10 @@ class Route:
         """Reads of the panels."""
         rounds = FILL_ROUNDS if self.problem.recipe.missing == "iterate" else 1
         return len(self.passes) - 1 + self.cost.passes * rounds + len(self._closing[0])
+
+    def reads(self, sweeps: int) -> int:
+        """Of the input itself, if the panels are read so often."""
+        return (1 if self.restaged or self.way.kept else sweeps) + len(self.screening.passes if self.screening else ())
 
     @cached_property
     def seconds(self) -> float:
@@ -151,7 +166,7 @@ class Route:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
             seconds *= 1 + 1 / panels.scan.count
-        return seconds * (_ITERATION_DOUBT if kernel.width else 1)
+        return seconds * (_ITERATION_DOUBT if kernel.width else 1) + (self.screening.seconds if self.screening else 0)
 
     @property
     def reads_for_long(self) -> bool:
@@ -176,6 +191,7 @@ class Route:
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         resident = readers + 32 * self.problem.data.layout.n_samples * bool(self.problem.recipe.design)
         resident += _COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
+        resident += 3 * self.stored.layout.n_features * bool(self.screening)
         if self.problem.card:
             resident, pinned = resident + card_costs.HOST_BYTES, card_costs.PINNED_BYTES
             footprints = [replace(each, task=each.task + pinned, card=self._card_bytes) for each in footprints]
@@ -205,6 +221,7 @@ class Route:
         known, (*surveys, solving) = self._known_bytes, self.passes
         footprints = [job.footprint(known + job.partial_bytes) for job in surveys]
         footprints += [solving.footprint(known + self.cost.held_bytes), Footprint(client=known + self.cost.solve_bytes)]
+        footprints += self.screening.footprints if self.screening else []
         if proof := self.cost.proof:
             footprints.append(self.matrix.passes(proof.kernel)[-1].footprint(known + proof.held_bytes))
         if self.way.kept:

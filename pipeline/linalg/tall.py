@@ -1,12 +1,13 @@
 """A is samples × features. Tiles go through the recipe's head alone, and its tail is applied to the small totals."""
 
 import copy
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from pipeline.core.boxes import Array, whole
+from pipeline.core.boxes import Array, Box, whole
 from pipeline.core.names import MEAN, MODE, WEIGHT
 from pipeline.kernels.totals import Kernel, Scatter, Squares, Total
 from pipeline.linalg.matrix import SMALLEST_SINGLE, Facts, Loadings, Matrix, Modes, OutOfRangeError
@@ -21,11 +22,13 @@ from pipeline.store.sinks import Gather
 
 
 class TallMatrix(Matrix):
+    def _by_column(self, of_box: Callable[[int, Box], Array]) -> Array:
+        layout = self.panels.layout
+        return np.concatenate([of_box(part, whole(layout.feature_shape(f))) for part, f in enumerate(layout.fields)])
+
     @cached_property
     def _weights(self) -> Array:
-        layout = self.panels.layout
-        boxes = (whole(layout.feature_shape(field)) for field in layout.fields)
-        return np.concatenate([self.weights.of(part, box) for part, box in enumerate(boxes)])
+        return self._by_column(self.weights.of)
 
     @property
     def _learnt(self) -> Known:
@@ -101,7 +104,9 @@ class TallMatrix(Matrix):
         found: dict[Statistic, Any] = {Statistic.SQUARES: kernel.squares(summed.total)}
         if job.centres:
             self._take_census(summed.census)
-            found[Statistic.MEAN] = summed.mean
+            found[Statistic.MEAN] = summed.mean._replace(
+                samples=summed.mean.samples * self._by_column(self.weights.kept)
+            )
             self.known = self.known._replace(learnt={"samples": summed.census.lines, **self._learnt})
             if self._keeps_moments and kernel.is_complete:
                 self.known = self.known._replace(moments=copy.deepcopy(summed))

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
-from pipeline.kernels.device import STRIP, Device
+from pipeline.kernels.device import STRIP, Device, device_of
 from pipeline.kernels.tile import Tile, Window
 from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
@@ -39,11 +39,7 @@ class Tiling:
             from pipeline.kernels.cuda.device import CudaDevice
 
             return CudaDevice()
-        if self.compiled:
-            from pipeline.kernels.compiled.device import CompiledDevice
-
-            return CompiledDevice(self.lines())
-        return Device()
+        return device_of(self.compiled, self.lines())
 
     @property
     def length(self) -> int:

@@ -32,7 +32,7 @@ def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> I
     panels, recipe, live = tiling.panels, tiling.recipe, tiling.live
     box, samples = panels.long_box(block), panels.short
     window = Window.of(panels.layout, recipe.design, whole(panels.layout.sample_shape), block.part, box)
-    weight = weights.of(block.part, box)
+    weight, kept = weights.of(block.part, box), weights.kept(block.part, box)
     for run, tile in tiling.cut([block], window, sparse=live is None or bool(live.all())):
         census = None
         if live is None:
@@ -41,7 +41,7 @@ def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> I
             tile.keep_rows(census.live if census.lines else tile.live)
         else:
             tile.keep_rows(live)
-        if not len(columns := np.flatnonzero(~tile.gaps.columns)):
+        if not len(columns := np.flatnonzero(~tile.gaps.columns & kept[run])):
             continue
         if len(columns) < run.stop - run.start:
             tile.keep_columns(columns)

@@ -15,6 +15,7 @@ from pipeline.sources.joining import concatenate
 from pipeline.sources.source import Field, Reader, Request, Source
 
 NAME, SAMPLE, VARIANT, FAMILY = "genotype", "sample", "variant", "family"
+FOUNDER = "founder"  # whether a sample has no parent listed; only where some have
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"
 _LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
 _NOT_AUTOSOMES = ("X", "Y", "MT")

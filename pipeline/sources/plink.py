@@ -93,7 +93,7 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
         if not file.exists():
             raise InputError(f"{file} does not exist. A PLINK fileset is a .bed, a .bim and a .fam of one name.")
     variants = _table(bim, {0: object, 1: object, 3: np.int64, 4: object, 5: object})
-    families, names = _table(fam, {0: object, 1: object}).values()
+    families, names, fathers, mothers = _table(fam, dict.fromkeys(range(4), object)).values()
     shape, notes = (len(variants[0]), len(names)), []
     _check_bed(bed, *shape)
     if not pd.Index(names).is_unique:
@@ -108,6 +108,8 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
         other_allele=variants[5],
     )
     coords[genotypes.FAMILY] = xr.Variable(genotypes.SAMPLE, families)
+    if not (founders := (fathers == "0") & (mothers == "0")).all():
+        coords[genotypes.FOUNDER] = xr.Variable(genotypes.SAMPLE, founders)
     dims, chunks = (genotypes.VARIANT, genotypes.SAMPLE), Grid.regular(shape, (1, _SAMPLES_A_READ))
     field = Field(genotypes.NAME, dims, chunks, dtype, BedReader(bed.path, shape, dtype))
     return Source(str(bed), {genotypes.NAME: field}, coords, files=files, notes=tuple(notes))

@@ -116,6 +116,7 @@ OTHER_MATHEMATICS = {
     "select": TROPICS,
     "n_components": 3,
     "log1p": True,
+    "prune": {"window": 9, "r2": 0.5},
     "center": False,
     "scale": "std",
     "clip": 3,

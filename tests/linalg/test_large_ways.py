@@ -64,7 +64,8 @@ def test_a_rough_product_never_costs_accuracy(solver, kind, rough, monkeypatch):
 
 @pytest.mark.slow
 def test_a_small_fit_loads_no_compiled_kernel():
-    code = "import sys, numpy, pipeline; pipeline.fit(numpy.eye(300)); sys.exit('pipeline.kernels.compiled' in sys.modules)"
+    code = "import sys, numpy, pipeline; pipeline.fit(numpy.eye(300))"
+    code += "; sys.exit('pipeline.kernels.compiled' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -46,14 +46,17 @@ class PackedGaps(NamedTuple):
 
     columns: Array
     words: Array
-    counts: Array  # of each variant's missing calls
+    missing: Array  # each variant's count
+
+    def counts(self, rows: int) -> Array:
+        return rows - self.missing
 
     def without_columns(self, columns: Array) -> "PackedGaps":
         return self._replace(columns=self.columns | columns)
 
     def census(self, rows: int, lines_are_rows: bool, line_number: Callable[[Array], Array]) -> Census:
         absent, first, lines = np.zeros(rows, np.int64), np.zeros(rows, np.int64), int((~self.columns).sum())
-        calls.find_gaps(self.words, np.flatnonzero(~self.columns & (self.counts > 0)), absent, first)
+        calls.find_gaps(self.words, np.flatnonzero(~self.columns & (self.missing > 0)), absent, first)
         return Census(lines, lines - absent, np.where(absent, line_number(first), -1))
 
 
@@ -77,10 +80,15 @@ class PackedTile(Tile):
         self._words, self._counts = words, counts
         self.gaps = PackedGaps(counts[:, :MISSING].sum(axis=1) == 0, words, counts[:, MISSING])
 
+    def bits(self) -> tuple[Array, Array, Array]:
+        """The low and the high bit of each live call, and a 1 for each of them. All are in the low bit's place."""
+        used = _low_bits(self.live)
+        return self._words & used, self._words >> np.uint64(1) & used, used
+
     def keep_rows(self, live: Array) -> None:
         if (self.live & ~live).any():
-            bits = _low_bits(live)
-            low, high = self._words & bits, self._words >> np.uint64(1) & bits
+            self.live = live
+            low, high, bits = self.bits()
             kinds = (bits & ~(low | high), low & ~high, high & ~low, low & high)
             counts = np.column_stack([np.bitwise_count(each).sum(axis=1) for each in kinds])
             self._hold(self._words, counts.astype(float))
