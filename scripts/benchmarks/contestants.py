@@ -4,6 +4,7 @@ That function returns facts for the table, among them `variances`, the leading e
 """
 
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -257,6 +258,56 @@ def scanpy(path: Path, out: Path) -> Timed:
         return {"variances": cells.uns["pca"]["variance"]}
 
     return run
+
+
+def _cohort(path: Path, out: Path) -> None:
+    """What a study has beside its .pgen: regions to leave out, populations, and a tenth of its people to project."""
+    people = [line.split()[:2] for line in path.with_suffix(".fam").read_text().splitlines()]
+    (out / "regions.txt").write_text("1 25000000 33500000 MHC\n")
+    (out / "related.txt").write_text("".join(f"{family} {name}\n" for family, name in people[::10]))
+    rows = (f"{name} group{number % 24}\n" for number, (_, name) in enumerate(people))
+    (out / "populations.txt").write_text("IID population\n" + "".join(rows))
+    stem = path.with_suffix("")
+    for options in ("--make-pgen --out all", "--keep related.txt --make-bed --out related"):
+        subprocess.run(["plink2", "--bfile", stem, "--memory", "1000", *options.split()], cwd=out, check=True)
+
+
+def _timed_commands(commands: list[list[str]], out: Path) -> Timed:
+    def run() -> dict[str, Any]:
+        seconds, peaks = [], []
+        for command in commands:
+            start, child = time.perf_counter(), subprocess.Popen(command, cwd=out)
+            _, status, usage = os.wait4(child.pid, 0)
+            assert status == 0, f"{command} failed"
+            seconds.append(f"{time.perf_counter() - start:.3g}")
+            peaks.append(f"{usage.ru_maxrss * 1.024e-3:.0f}")
+        return {"reads": None, "peak_bytes": None, "note": f"{' + '.join(seconds)} s; {', '.join(peaks)} MB"}
+
+    return run
+
+
+def ours_on_cohort(path: Path, out: Path) -> Timed:
+    _cohort(path, out)
+    lines = (
+        f"fit all.pgen ancestry.zarr --n-components {MODES} --scale binomial --missing mean --min-maf 0.01"
+        " --max-missing 0.02 --exclude '{regions: regions.txt, sample: {file: related.txt}}'"
+        " --prune '{window: 200kb, r2: 0.2}' --labels populations.txt --memory-limit 1GB",
+        "transform ancestry.zarr related.bed related.eigenvec --missing project --correct-shrinkage --memory-limit 1GB",
+        "export ancestry.zarr ancestry.eigenvec",
+    )
+    return _timed_commands([[sys.executable, "-m", "pipeline", *shlex.split(line)] for line in lines], out)
+
+
+def plink2_on_cohort(path: Path, out: Path) -> Timed:
+    _cohort(path, out)
+    lines = (
+        "--pfile all --remove related.txt --exclude range regions.txt --maf 0.01 --geno 0.02 --indep-pairwise 200kb 0.2",
+        f"--pfile all --remove related.txt --extract plink2.prune.in --freq counts --pca {MODES} approx allele-wts",
+        "--bfile related --read-freq plink2.acount --score plink2.eigenvec.allele 2 5 header-read no-mean-imputation"
+        f" variance-standardize --score-col-nums 6-{5 + MODES}",
+    )
+    limits = ["--threads", str(CORES), "--memory", "6000"]
+    return _timed_commands([["plink2", *line.split(), *limits] for line in lines], out)
 
 
 def plink2(path: Path, out: Path, approximate: bool = False) -> Timed:

@@ -82,6 +82,10 @@ SUITES: dict[str, list[Entry]] = {
         entry("**pca-pipeline**", "ours", "biobank.bed", scale="binomial", missing="mean", memory_limit="1GB"),
         entry("`plink2 --pca approx`", "plink2", "biobank.bed", approximate=True),
     ],
+    "cohort": [
+        entry("**pca-pipeline**: fit, transform, export", "ours_on_cohort", "biobank.bed"),
+        entry("plink2: filter and prune, PCA, score", "plink2_on_cohort", "biobank.bed"),
+    ],
     "square": [
         *floors("square.zarr", 24_000 * 20_000 * (6 * 4 * 32 + 40)),
         entry("**pca-pipeline**", "ours", "square.zarr"),
