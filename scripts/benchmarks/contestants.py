@@ -301,7 +301,8 @@ def ours_on_cohort(path: Path, out: Path) -> Timed:
 def plink2_on_cohort(path: Path, out: Path) -> Timed:
     _cohort(path, out)
     lines = (
-        "--pfile all --remove related.txt --exclude range regions.txt --maf 0.01 --geno 0.02 --indep-pairwise 200kb 0.2",
+        "--pfile all --remove related.txt --exclude range regions.txt --maf 0.01 --geno 0.02"
+        " --indep-pairwise 200kb 0.2",
         f"--pfile all --remove related.txt --extract plink2.prune.in --freq counts --pca {MODES} approx allele-wts",
         "--bfile related --read-freq plink2.acount --score plink2.eigenvec.allele 2 5 header-read no-mean-imputation"
         f" variance-standardize --score-col-nums 6-{5 + MODES}",

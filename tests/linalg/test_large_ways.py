@@ -125,7 +125,7 @@ def test_packed_genotypes_give_what_decoded_ones_give(solver, single, settings, 
     for number, part in enumerate(np.split(calls, [401], axis=1)):
         about = {"iid": names, "chromosome": [str(number + 1)] * part.shape[1]}
         about["sid"] = [f"v{number}-{i}" for i in range(part.shape[1])]
-        bed_reader.to_bed(tmp_path / f"chr{number}.bed", part, about)
+        bed_reader.to_bed(tmp_path / f"chr{number}.bed", part.copy(), about)
     settings = settings | {"n_components": 3, "solver": solver}
     expected = pipeline.fit(str(tmp_path / "chr*.bed"), **settings).dataset
     for fixture in ("compiled", "small_blocks", "single_first")[: 2 + single]:

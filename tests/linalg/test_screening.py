@@ -34,7 +34,7 @@ def plink2_keeps(bed, folder, *arguments):
 
 
 def kept_by(model):
-    return model.dataset["mean"].notnull().values
+    return model.dataset.feature_mean.notnull().values
 
 
 def linked_calls(samples=100, variants=700):

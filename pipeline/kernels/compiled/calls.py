@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.vectors import add_to, compiled, count_ones, inlined, load, repeat, store, zeros
+from pipeline.kernels.compiled.vectors import add_to, compiled, count_ones, inlined, load, prefetch, repeat, store
 from pipeline.kernels.device import STRIP
 
 MISSING = 3
@@ -20,7 +20,7 @@ TABLES = (16, _ENTRIES, STRIP)
 _LOW_BITS = np.uint64(0x5555555555555555)
 _ONE = np.uint64(1)
 _HALVES = tuple(np.uint64(each) for each in (2**32 - 1, *(2**64 // (2**bits + 1) for bits in (16, 8, 4, 2))))
-_LINES = 1024  # whose sums stay in the second cache while one table follows another
+_LINES = SUMS = 2048  # whose sums stay in the second cache while one table follows another
 
 
 @compiled
@@ -136,60 +136,89 @@ def _fill_tables(strip: Array, first: int, values: Array, step: int, tables: Arr
             store(tables, (_ENTRIES * pair + code) * STRIP, one * low + other * high)
 
 
-@inlined
-def _look_up(word: Any, tables: Array) -> Any:
-    even = odd = zeros(tables, STRIP)
-    for place in range(0, 16, 2):
-        even = even + load(tables, (_ENTRIES * place + _code(word, place)) * STRIP, STRIP)
-        odd = odd + load(tables, (_ENTRIES * (place + 1) + _code(word, place + 1)) * STRIP, STRIP)
-    return even + odd
+@compiled
+def _look_up(words: Array, tables: Array, sums: Array) -> None:
+    """Add to each word's row of `sums` the 16 entries that it picks."""
+    for line in range(len(words)):
+        word = words[line]
+        even, odd = load(sums, line * STRIP, STRIP), load(tables, _code(word, 0) * STRIP, STRIP)
+        for place in range(1, 16):
+            even, odd = odd, even + load(tables, (_ENTRIES * place + _code(word, place)) * STRIP, STRIP)
+        prefetch(sums, (line + 8) * STRIP)
+        prefetch(sums, (line + 8) * STRIP + 16)
+        store(sums, line * STRIP, even + odd)
+
+
+@compiled
+def _add_gaps(words: Array, rows: Array, lines: Array, gaps: Array) -> None:
+    """Add to each word's row of `gaps` the `rows` of its missing calls. A list spares a guess at a branch a word."""
+    count = 0
+    for line in range(len(words)):
+        lines[count] = line
+        count += _missing_bits(words[line]) != 0
+    for line in lines[:count]:
+        bits = _missing_bits(words[line])
+        while bits:
+            add_to(gaps, line * STRIP, load(rows, _first_sample(bits) * STRIP, STRIP), STRIP)
+            bits &= bits - _ONE
 
 
 @compiled
 def sum_samples(words: Array, values: Array, strip: Array, tables: Array, sums: Array, gaps: Array) -> None:
     """For each variant: the strip's rows times the four `values` of their calls, and those of its missing calls."""
+    columns, lines = np.empty((8, _LINES + 8), np.uint64), np.empty(_LINES + 1, np.int64)
     for start in range(0, len(words), _LINES):
-        for i in range(words.shape[1]):
-            _fill_tables(strip, 32 * i, values, 0, tables)
-            for variant in range(start, min(start + _LINES, len(words))):
-                word = words[variant, i]
-                add_to(sums, variant * STRIP, _look_up(word, tables), STRIP)
-                bits = _missing_bits(word)
-                while bits:
-                    add_to(gaps, variant * STRIP, load(strip, (32 * i + _first_sample(bits)) * STRIP, STRIP), STRIP)
-                    bits &= bits - _ONE
+        count = min(_LINES, len(words) - start)
+        for first in range(0, words.shape[1], 8):  # a cache line of each variant
+            width = min(8, words.shape[1] - first)
+            for line in range(count):
+                prefetch(words, (start + line) * words.shape[1] + first + 16)
+                for i in range(width):
+                    columns[i, line] = words[start + line, first + i]
+            for i in range(width):
+                _fill_tables(strip, 32 * (first + i), values, 0, tables)
+                _look_up(columns[i, :count], tables, sums[start:])
+                _add_gaps(columns[i, :count], strip[32 * (first + i) :], lines, gaps[start:])
 
 
 @compiled
-def sum_variants(words: Array, values: Array, strip: Array, tables: Array, sums: Array) -> None:
-    """For each sample: the strip's rows times each variant's own `values`. All but `words` are padded to 32 rows."""
-    turned = np.zeros((32, 2 * _LINES // 32), np.uint64)
-    for start in range(0, words.shape[1], turned.shape[1]):
-        count = min(turned.shape[1], words.shape[1] - start)
+def sum_variants(words: Array, values: Array, strip: Array, tables: Array, sums: Array, out: Array) -> None:
+    """Add for each sample the strip's rows times each variant's own `values`. Both are padded to 32 rows with zeros.
+
+    `sums` is room for `SUMS` rows.
+    """
+    turned = np.zeros(SUMS, np.uint64)
+    for start in range(0, words.shape[1], SUMS // 32):
+        width = min(SUMS // 32, words.shape[1] - start)
+        sums[:] = 0
         for first in range(0, len(words), 32):
             for variant in range(min(32, len(words) - first)):
-                row = words[first + variant, start:]
-                for i in range(count):
-                    turned[variant, i] = row[i]
-            _transpose(turned)
+                row, target = words[first + variant, start:], turned[variant * width :]
+                for i in range(width):
+                    target[i] = row[i]
+            _transpose(turned, width)
             _fill_tables(strip, first, values, 4, tables)
-            for i in range(count):
-                for sample in range(32):
-                    add_to(sums, (32 * (start + i) + sample) * STRIP, _look_up(turned[sample, i], tables), STRIP)
+            _look_up(turned[: 32 * width], tables, sums)
+        for sample in range(min(32 * width, len(out) - 32 * start)):
+            add_to(
+                out,
+                (32 * start + sample) * STRIP,
+                load(sums, (sample % 32 * width + sample // 32) * STRIP, STRIP),
+                STRIP,
+            )
 
 
 @compiled
-def _transpose(squares: Array) -> None:
-    """Each column is a square of 32 × 32 calls. Its corners are swapped, then those of its quarters, and so on."""
+def _transpose(squares: Array, width: int) -> None:
+    """Of 32 rows of words. Each column is a square of calls. Its corners swap, then its quarters', and so on."""
     for level, mask in enumerate(_HALVES):
         rows = 16 >> level
         shift = np.uint64(2 * rows)
-        for row in range(32):
-            if not row & rows:
-                upper, lower = squares[row], squares[row + rows]
-                for i in range(len(upper)):
-                    change = (upper[i] >> shift ^ lower[i]) & mask
-                    upper[i], lower[i] = upper[i] ^ change << shift, lower[i] ^ change
+        for row in range(0, 32, 2 * rows):
+            upper, lower = squares[row * width :], squares[(row + rows) * width :]
+            for i in range(rows * width):
+                change = (upper[i] >> shift ^ lower[i]) & mask
+                upper[i], lower[i] = upper[i] ^ change << shift, lower[i] ^ change
 
 
 @compiled

@@ -158,11 +158,10 @@ class PackedOperand(Operand):
             strip[np.flatnonzero(~self.live)] = 0
             self._add_sums_of_samples(strip, tables, out)
             return
-        sums = buffer("sums", (32 * self.words.shape[1], STRIP), self.dtype)
-        sums.fill(0)
-        calls.sum_variants(self.words, _padded(self.table, "values", self.dtype), strip, tables, sums)
-        sums[np.flatnonzero(~self.live)] = 0
-        out += sums[: len(out)]
+        dead = np.flatnonzero(~self.live)
+        before, sums = out[dead], buffer("sums", (calls.SUMS, STRIP), self.dtype)
+        calls.sum_variants(self.words, _padded(self.table, "values", self.dtype), strip, tables, sums, out)
+        out[dead] = before
 
     def _add_sums_of_samples(self, strip: Array, tables: Array, out: Array) -> None:
         """The tables serve all variants, so they count alleles, and each variant's own values come in afterwards."""
