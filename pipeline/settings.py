@@ -97,6 +97,7 @@ Missing = Literal["error", "mean", "drop", "iterate", "project"]
 
 
 Share = Annotated[float | None, BeforeValidator(_no_switch)]
+_PRUNE_FORM = "Write it as {window: 200kb, r2: 0.2}."
 _LENGTH = re.compile(r"(\d+(?:\.\d+)?)(bp|kb|mb)")
 
 
@@ -310,4 +311,6 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
         hint = "Give '.' or ','." if name == "decimal" else suggestion(values[name], choices)
         return f"Invalid {name} {values[name]!r}. {hint}"
     shown = f" {values[name]!r}" if name in ("tolerance", "memory_limit", "workers", "seed") else ""
+    if name == "prune":
+        return f"Invalid prune {' '.join(map(str, fault['loc'][1:]))}".strip() + f": {message.lower()}. {_PRUNE_FORM}"
     return f"Invalid {name}{shown}: {message[0].lower()}{message[1:]}."

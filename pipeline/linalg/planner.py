@@ -95,6 +95,8 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
     size, is_large = stored.layout.nbytes, stored.layout.nbytes >= COMPILED_FROM_BYTES
     for compiled in (False, True)[: 1 + (is_large and not problem.card)]:
         yield (as_stored := best_way(problem, solver, stored, Way(compiled=compiled), budget))
+        if as_stored.matrix.panels.packed:  # nothing is cheaper to read again
+            continue
         # Restaging also pays where it spares decoding the same chunks many times.
         cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
         restaged = stored.gains_from_restaging or (cached and stored.can_restage)

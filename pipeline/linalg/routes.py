@@ -159,14 +159,15 @@ class Route:
         reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
         preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
         seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
-        seconds += _COMPILING_SECONDS * self.way.compiled
         if self.way.kept:
-            seconds += _LEAST_GAIN + self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
+            seconds += self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
             seconds *= 1 + 1 / panels.scan.count
-        return seconds * (_ITERATION_DOUBT if kernel.width else 1) + (self.screening.seconds if self.screening else 0)
+        seconds *= _ITERATION_DOUBT if kernel.width else 1
+        seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * self.way.kept
+        return seconds + (self.screening.seconds if self.screening else 0)
 
     @property
     def reads_for_long(self) -> bool:

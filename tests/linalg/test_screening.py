@@ -74,8 +74,8 @@ def test_hapmap_as_plink2_has_it(kernels, tmp_path):
     filters = ["--maf", "0.15", "--geno", "0.004"]
     model = pipeline.fit(bed, min_maf=0.15, max_missing=0.004, **GENOTYPES)
     assert model.dataset.variant.values[kept_by(model)].tolist() == plink2_keeps(bed, tmp_path, *filters)
-    pruned = pipeline.fit(bed, min_maf=0.15, max_missing=0.004, prune={"window": "2Mb", "r2": 0.05}, **GENOTYPES)
-    theirs = plink2_keeps(bed, tmp_path, *filters, "--indep-pairwise", "2000kb", "0.05")
+    pruned = pipeline.fit(bed, min_maf=0.15, max_missing=0.004, prune={"window": "2Mb", "r2": 0.004}, **GENOTYPES)
+    theirs = plink2_keeps(bed, tmp_path, *filters, "--indep-pairwise", "2000kb", "0.004")
     assert 0.95 * len(theirs) <= kept_by(pruned).sum() < 0.9 * kept_by(model).sum()
 
 
