@@ -25,7 +25,8 @@ class Operator:
 
     def scatter(self) -> ScatterSum:
         """AᵀA, with the rounding that was measured in it."""
-        return self._matrix.summed(Scatter(), "scatter")
+        # After a rough pass the tiles are prepared from what it learnt, so their checkpoints suit no run without one.
+        return self._matrix.summed(Scatter(), "scatter" if self._matrix.known.facts is None else "scatter-again")
 
     def rough_scatter(self) -> Array:
         """AᵀA from cheap arithmetic. It may suggest vectors, but never a value or an error."""

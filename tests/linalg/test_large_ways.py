@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import bed_reader
+import dask.array
 import numpy as np
 import pytest
 import scipy.sparse
@@ -12,8 +13,11 @@ import zarr
 
 import pipeline
 from pipeline.kernels.compiled.packed import PackedTile
+from pipeline.linalg import planner
 from pipeline.linalg.operator import Operator
+from pipeline.linalg.solvers import symmetric
 from pipeline.sources.zarr_chunks import ZarrReader
+from pipeline.store.checkpoints import Checkpoints
 from tests.reference import assert_matches, low_rank, reference, sea, store
 
 
@@ -148,3 +152,28 @@ def test_a_missing_call_in_packed_genotypes_is_named(compiled, tmp_path):
     bed_reader.to_bed(tmp_path / "a.bed", calls, {"chromosome": ["1"] * 900})
     with pytest.raises(pipeline.PipelineError, match=r"1 scattered gap.*iid41.*sid334"):
         pipeline.fit(tmp_path / "a.bed", scale="binomial")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_the_exact_product_after_a_failed_proof_resumes_on_a_plain_route(solver, rough, monkeypatch, tmp_path):
+    """A lower memory_limit has no room for the compiler, so the rerun makes no rough product."""
+    values = hard_matrix("flat", 6000, 200)
+    values[:, 3] = np.nan
+    values = values.T if solver == "gram" else values
+    path = store(values, tmp_path / "in.zarr", (200, 300) if solver == "gram" else (300, 200))
+    settings = {"n_components": 3, "solver": solver, "scale": "std", "output": tmp_path / "out"}
+    exactly, save = counting(monkeypatch, Operator, "scatter"), Checkpoints.save
+
+    def save_and_crash(*arguments):
+        save(*arguments)
+        if exactly:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(symmetric.Spectrum, "meets", lambda *_: False)
+        patch.setattr(Checkpoints, "save", save_and_crash)
+        pipeline.fit(path, **settings)
+    monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", np.inf)
+    found = pipeline.fit(path, **settings).dataset.explained_variance
+    np.testing.assert_allclose(found, reference(values, 3, scale=True).variance, rtol=1e-6)
