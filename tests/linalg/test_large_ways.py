@@ -177,3 +177,14 @@ def test_the_exact_product_after_a_failed_proof_resumes_on_a_plain_route(solver,
     monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", np.inf)
     found = pipeline.fit(path, **settings).dataset.explained_variance
     np.testing.assert_allclose(found, reference(values, 3, scale=True).variance, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_sparse_values_that_are_a_column_of_a_table(compiled):
+    plain = scipy.sparse.random(300, 200, 0.2, "csr", random_state=0)
+    table = np.column_stack([plain.data, -np.ones(plain.nnz)])
+    values = scipy.sparse.csr_array((table[:, 0], plain.indices, plain.indptr), plain.shape)
+    assert not values.data.flags.c_contiguous
+    assert_matches(
+        pipeline.fit(values, n_components=3, solver="krylov", tolerance=1e-10), reference(plain.toarray(), 3)
+    )

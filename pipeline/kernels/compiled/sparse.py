@@ -40,10 +40,8 @@ class SparseOperand(Operand):
         block, left, right = self.shifted
         product = buffer("sparse product", (len(left), STRIP), self.dtype)
         product.fill(0)
-        gathers = block.format == "csr"
-        _multiply(
-            block.indptr, block.indices, block.data, gathers, *((product, strip) if gathers else (strip, product))
-        )
+        gathers, values = block.format == "csr", np.ascontiguousarray(block.data)  # the user's own may be a view
+        _multiply(block.indptr, block.indices, values, gathers, *((product, strip) if gathers else (strip, product)))
         _add_shifted(product, left, right, strip, out)
 
     def sum_of_squares(self) -> Array:
