@@ -52,7 +52,8 @@ def cut(
         return
     block = block.asformat("csr" if by_rows else "csc") if is_sparse else block
     is_common = block.dtype.isnative and (block.dtype.kind in "iu" or block.dtype.char in "fd")
-    kind = device.dense_tile if is_common else DenseTile
+    widens = block.dtype.itemsize <= dtype.itemsize  # a Dask array's chunks may be wider than it says
+    kind = device.dense_tile if is_common and widens else DenseTile
     for run in even_slices(size, length):
         raw = block[run] if by_rows else block[:, run]
         within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))

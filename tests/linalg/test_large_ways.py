@@ -188,3 +188,10 @@ def test_sparse_values_that_are_a_column_of_a_table(compiled):
     assert_matches(
         pipeline.fit(values, n_components=3, solver="krylov", tolerance=1e-10), reference(plain.toarray(), 3)
     )
+
+
+@pytest.mark.slow
+def test_dask_chunks_that_are_wider_than_their_array_says(compiled, single_first):
+    values = low_rank(600, 60, mean=0)
+    array = dask.array.from_array(values, (200, 60)).map_blocks(np.copy, meta=np.empty((0, 0), "f4"))
+    assert_matches(pipeline.fit(array, n_components=3), reference(values, 3))
