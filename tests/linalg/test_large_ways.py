@@ -195,3 +195,29 @@ def test_dask_chunks_that_are_wider_than_their_array_says(compiled, single_first
     values = low_rank(600, 60, mean=0)
     array = dask.array.from_array(values, (200, 60)).map_blocks(np.copy, meta=np.empty((0, 0), "f4"))
     assert_matches(pipeline.fit(array, n_components=3), reference(values, 3))
+
+
+@pytest.mark.slow
+def test_a_mode_just_above_whitened_data_is_found(rough):
+    random = np.random.default_rng(0)
+    noise, direction = random.standard_normal((3000, 600)), random.standard_normal(600) / np.sqrt(600)
+    white = np.linalg.qr(noise - noise.mean(axis=0))[0]
+    values = (white + 1e-6 * np.outer(white @ direction, direction)).astype("f4")
+    dataset = pipeline.fit(values, n_components=3, solver="covariance").dataset
+    expected = np.linalg.eigvalsh(np.cov(values.T.astype(float)))[:-4:-1]
+    assert (np.abs(dataset.explained_variance / expected - 1) <= np.minimum(dataset.error_estimate, 1e-6)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("center", [True, False])
+def test_equal_eigenvalues(center, rough):
+    values = np.tile(np.eye(200, dtype="f4"), (15, 1))
+    dataset = pipeline.fit(values, n_components=3, solver="covariance", center=center).dataset
+    np.testing.assert_allclose(dataset.explained_variance, [15 / 2999] * 3, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rough_product_beyond_float32_draws_no_warning(rough):
+    values = (low_rank(3000, 200, mean=0) * 1e19).astype("f4")
+    assert_matches(pipeline.fit(values, n_components=3, solver="covariance"), reference(values, 3))

@@ -4,8 +4,11 @@ Where forming it takes long, a rough AᵀA finds the vectors, and one exact prod
 errors. If those miss the tolerance, the exact AᵀA is formed after all.
 """
 
+from contextlib import suppress
+from typing import Any
+
 import numpy as np
-from scipy.linalg import eigh, eigh_tridiagonal, lapack
+from scipy.linalg import LinAlgError, eigh, eigh_tridiagonal, lapack
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.totals import Scatter
@@ -25,6 +28,7 @@ from pipeline.linalg.solvers.solver import (
 )
 
 _SAFETY = 4
+_LEAST_GAP = 1e-3  # from the last wanted rough eigenvalue to the last of the guess; well above their errors
 _LEAST_ROUNDING = {4: 2.0**-25, 8: 16 * UNIT_ROUNDOFF}  # of an entry of AᵀA, by the size of the products
 
 
@@ -42,20 +46,26 @@ def costs(shape: Shape) -> list[Cost]:
 
 def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
     if (proof := cost.proof) and operator.dtype == np.float32:
-        guess = operator.once("guess", lambda: _leading_vectors(operator.rough_scatter(), proof.kernel.width))
-        found = operator.once("proof", lambda: krylov.prove(operator, target, proof, guess))
-        if found.meets(target.tolerance):
-            return found
+        guess = operator.once("guess", lambda: _guess(operator.rough_scatter(), proof.kernel.width, target))
+        if guess is not None:
+            found = operator.once("proof", lambda: krylov.prove(operator, target, proof, guess))
+            if found.meets(target.tolerance):
+                return found
     return _solve_exactly(operator, target)
 
 
-def _leading_vectors(rough: Array, count: int) -> Array:
-    scaled = np.multiply(rough, 1 / rough.diagonal().max(), dtype=np.float32)
+def _guess(rough: Array, width: int, target: Target) -> Array | None:
+    """The leading vectors. None in a flat spectrum, where any vector has a small residual and so proves nothing."""
+    scaled = np.multiply(rough, 1 / rough.diagonal().max(), out=np.empty(rough.shape, np.float32))
     if not np.isfinite(scaled).all():
         raise OutOfRangeError
-    wanted = (len(rough) - count, len(rough) - 1)
-    vectors: Array = eigh(scaled.T, subset_by_index=wanted, overwrite_a=True, check_finite=False)[1].astype(float)
-    return vectors
+    wanted = (len(rough) - width, len(rough) - 1)
+    try:  # among equal eigenvalues LAPACK may fail, or find too few
+        values, vectors = eigh(scaled.T, subset_by_index=wanted, overwrite_a=True, check_finite=False)
+    except LinAlgError:
+        return None
+    is_clear = len(values) == width and values[-(target.count(values, 0) or 1)] > values[0] * (1 + _LEAST_GAP)
+    return vectors.astype(float) if is_clear else None
 
 
 def _solve_exactly(operator: Operator, target: Target) -> Spectrum:
@@ -93,16 +103,16 @@ class _Tridiagonal:
 
     def leading(self, count: int) -> tuple[Array, Array]:
         size = len(self.diagonal)
-        if count * 4 > size:  # inverse iteration is slow for many vectors
-            values, vectors = eigh_tridiagonal(
-                self.diagonal, self.beside, lapack_driver="stev" if size < 200 else "auto"
-            )
-        else:
-            values, vectors = eigh_tridiagonal(
-                self.diagonal, self.beside, select="i", select_range=(size - count, size - 1)
-            )
+        values, vectors = self._at_least(count)
         vectors = vectors[:, : -count - 1 : -1].copy()
         if size > 1:
             arguments = ("L", "N", self.reflectors[1:, :-1], self.tau, vectors[1:])
             vectors[1:] = lapack.dormqr(*arguments, lwork=64 * count + 4160)[0]
         return values[: -count - 1 : -1] * self.scale, vectors
+
+    def _at_least(self, count: int) -> Any:
+        size = len(self.diagonal)
+        if count * 4 <= size:  # inverse iteration is slow for many vectors
+            with suppress(LinAlgError):  # bisection may fail to count off equal eigenvalues
+                return eigh_tridiagonal(self.diagonal, self.beside, select="i", select_range=(size - count, size - 1))
+        return eigh_tridiagonal(self.diagonal, self.beside, lapack_driver="stev" if size < 200 else "auto")
