@@ -17,7 +17,9 @@ from pipeline.kernels import cpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FEATURES = cpu.features(numba.config.CPU_FEATURES)  # type: ignore[attr-defined]
+_CONFIG: Any = numba.config
+# numba turns AVX off on some virtual machines, and LLVM ends the process if it is then asked for such an instruction.
+FEATURES = cpu.features(_CONFIG.CPU_FEATURES if _CONFIG.ENABLE_AVX else "")
 _REGISTER_LANES = 16 if "avx512bw" in FEATURES else 8
 LANES = 2 * _REGISTER_LANES  # six vectors of so many floats, and their operands, fit in the registers
 

@@ -200,3 +200,11 @@ def test_on_other_cpus(name, features, tmp_path):
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not other_cpus and not dtype1"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.slow
+def test_where_numba_turns_avx_off(tmp_path):
+    environment = os.environ | {"NUMBA_ENABLE_AVX": "0", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "slow", "-k", "largest_integers"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:]
