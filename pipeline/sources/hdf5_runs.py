@@ -29,7 +29,7 @@ class RunReader(Reader):
         if not (is_plain and is_here and array.ndim == 1 and array.nbytes >= _SMALLEST_BYTES):
             return None
         chunks = Axis.regular(len(array), array.chunks[0] if array.chunks else len(array))
-        if chunks.count > _MOST_CHUNKS:
+        if chunks.count > _MOST_CHUNKS or (array.chunks and not hasattr(array.id, "chunk_iter")):  # before HDF5 1.12.3
             return None
         offsets = np.full(chunks.count, array.id.get_offset() or -1)
         if array.chunks:
