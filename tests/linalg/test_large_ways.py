@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import bed_reader
+import dask.array
 import numpy as np
 import pytest
 import scipy.sparse
@@ -12,8 +13,11 @@ import zarr
 
 import pipeline
 from pipeline.kernels.compiled.packed import PackedTile
+from pipeline.linalg import planner
 from pipeline.linalg.operator import Operator
+from pipeline.linalg.solvers import symmetric
 from pipeline.sources.zarr_chunks import ZarrReader
+from pipeline.store.checkpoints import Checkpoints
 from tests.reference import assert_matches, low_rank, reference, sea, store
 
 
@@ -148,3 +152,72 @@ def test_a_missing_call_in_packed_genotypes_is_named(compiled, tmp_path):
     bed_reader.to_bed(tmp_path / "a.bed", calls, {"chromosome": ["1"] * 900})
     with pytest.raises(pipeline.PipelineError, match=r"1 scattered gap.*iid41.*sid334"):
         pipeline.fit(tmp_path / "a.bed", scale="binomial")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("solver", ["covariance", "gram"])
+def test_the_exact_product_after_a_failed_proof_resumes_on_a_plain_route(solver, rough, monkeypatch, tmp_path):
+    """A lower memory_limit has no room for the compiler, so the rerun makes no rough product."""
+    values = hard_matrix("flat", 6000, 200)
+    values[:, 3] = np.nan
+    values = values.T if solver == "gram" else values
+    path = store(values, tmp_path / "in.zarr", (200, 300) if solver == "gram" else (300, 200))
+    settings = {"n_components": 3, "solver": solver, "scale": "std", "output": tmp_path / "out"}
+    exactly, save = counting(monkeypatch, Operator, "scatter"), Checkpoints.save
+
+    def save_and_crash(*arguments):
+        save(*arguments)
+        if exactly:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(symmetric.Spectrum, "meets", lambda *_: False)
+        patch.setattr(Checkpoints, "save", save_and_crash)
+        pipeline.fit(path, **settings)
+    monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", np.inf)
+    found = pipeline.fit(path, **settings).dataset.explained_variance
+    np.testing.assert_allclose(found, reference(values, 3, scale=True).variance, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_sparse_values_that_are_a_column_of_a_table(compiled):
+    plain = scipy.sparse.random(300, 200, 0.2, "csr", random_state=0)
+    table = np.column_stack([plain.data, -np.ones(plain.nnz)])
+    values = scipy.sparse.csr_array((table[:, 0], plain.indices, plain.indptr), plain.shape)
+    assert not values.data.flags.c_contiguous
+    assert_matches(
+        pipeline.fit(values, n_components=3, solver="krylov", tolerance=1e-10), reference(plain.toarray(), 3)
+    )
+
+
+@pytest.mark.slow
+def test_dask_chunks_that_are_wider_than_their_array_says(compiled, single_first):
+    values = low_rank(600, 60, mean=0)
+    array = dask.array.from_array(values, (200, 60)).map_blocks(np.copy, meta=np.empty((0, 0), "f4"))
+    assert_matches(pipeline.fit(array, n_components=3), reference(values, 3))
+
+
+@pytest.mark.slow
+def test_a_mode_just_above_whitened_data_is_found(rough):
+    random = np.random.default_rng(0)
+    noise, direction = random.standard_normal((3000, 600)), random.standard_normal(600) / np.sqrt(600)
+    white = np.linalg.qr(noise - noise.mean(axis=0))[0]
+    values = (white + 1e-6 * np.outer(white @ direction, direction)).astype("f4")
+    dataset = pipeline.fit(values, n_components=3, solver="covariance").dataset
+    expected = np.linalg.eigvalsh(np.cov(values.T.astype(float)))[:-4:-1]
+    assert (np.abs(dataset.explained_variance / expected - 1) <= np.minimum(dataset.error_estimate, 1e-6)).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("center", [True, False])
+def test_equal_eigenvalues(center, rough):
+    values = np.tile(np.eye(200, dtype="f4"), (15, 1))
+    dataset = pipeline.fit(values, n_components=3, solver="covariance", center=center).dataset
+    np.testing.assert_allclose(dataset.explained_variance, [15 / 2999] * 3, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_rough_product_beyond_float32_draws_no_warning(rough):
+    values = (low_rank(3000, 200, mean=0) * 1e19).astype("f4")
+    assert_matches(pipeline.fit(values, n_components=3, solver="covariance"), reference(values, 3))
