@@ -1,4 +1,4 @@
-# Population structure from PLINK filesets or VCF Zarr. Needs the extra `genotypes` for PLINK.
+# Population structure from .bed, .pgen, .bgen or VCF Zarr. All but the last need the extra `genotypes`.
 # Filter by allele frequency and prune for linkage first, as for any PCA of genotypes.
 # Paths are relative to this file. docs/inputs.md describes the formats.
 input: ../data/cohort/chr*.bed  # chromosomes are joined along the variants

@@ -21,7 +21,6 @@ LARGEST_BLOCK = 32_000_000  # bytes, unless one chunk is larger
 SMALLEST_BLOCK = 250_000
 _BLOCKS_WANTED = 48
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 16, 4096
-_PACKED_SECONDS = 5e-11  # to read one call
 _INPUT_PER_PARTIAL = 32  # bytes read for each byte checkpointed and merged
 
 
@@ -103,7 +102,7 @@ class Scan:
     @property
     def read_seconds(self) -> float:
         if self.packed:
-            return sum(math.prod(field.shape) for field, _ in self.parts) * _PACKED_SECONDS
+            return sum(math.prod(field.shape) * field.reader.cost.seconds_per_packed_call for field, _ in self.parts)
         return sum(field.nbytes * field.reader.cost.seconds_per_byte for field, _ in self.parts)
 
     def segment_count(self, partial_bytes: int) -> int:

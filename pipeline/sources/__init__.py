@@ -26,14 +26,14 @@ _FORMATS = {
     _PARQUET: (".parquet", ".pq", ".parq"),
     "anndata_files": (".h5ad",),
     "plink": (".bed", ".bim", ".fam"),
+    "pgen": (".pgen", ".pvar", ".pvar.zst", ".psam"),
+    "bgen": (".bgen",),
     "images": (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp", ".gif", ".webp"),
 }
 # Other programs use these endings too, so they count as text only where nothing else is found.
 _PERHAPS_TEXT = tuple(ending + packed for packed in _PACKED for ending in (".data", ".dat"))
 # Endings that are not read -> the command that converts such a file.
 _CONVERSIONS = {
-    (".pgen", ".pvar", ".psam"): "plink2 --pfile {stem} --max-alleles 2 --make-bed --out {stem}",
-    (".bgen",): "plink2 --bgen {file} ref-first --sample {stem}.sample --make-bed --out {stem}",
     (".vcf", ".vcf.gz", ".vcf.bgz"): "plink2 --vcf {file} --max-alleles 2 --make-bed --out {stem}",
     (".bcf",): "plink2 --bcf {file} --max-alleles 2 --make-bed --out {stem}",
     (".ped",): "plink2 --pedmap {stem} --make-bed --out {stem}",
@@ -69,20 +69,24 @@ def open_source(data: Any, request: Request, storage_options: dict[str, Any] | N
         return _from_object(data, request)
     origin = tuple(Location.of(path, storage_options) for path in paths)
     formats: dict[str, list[Location]] = {}
-    notes: list[str] = []
+    left_out: list[tuple[Location, str, list[Location]]] = []
     for each in origin:
         module, locations, others = _contents(each, is_text=bool(set(stated(request)) - {"transpose"}))
-        if others:
-            notes.append(f"Left out of {each}, as not of its format: {listing((o.name for o in others), 5)}")
+        left_out.append((each, "not of its format", others))
         if module == _PARQUET:
             locations, hidden = finding.parquet_files(each, locations)
-            if hidden:
-                notes.append(f"Left out of {each}, as the name starts with _: {listing((o.name for o in hidden), 5)}")
+            left_out.append((each, "the name starts with _", hidden))
         formats.setdefault(module, []).extend(locations)
     module, locations = _one_format(formats)
     usable = {_TEXT: READING, _PARQUET: ("transpose",)}.get(module, ())
     _check_reading(request, usable, str(locations[0]))
     source: Source = _module(module).open_source(locations, request)
+    used = {each.url for each in source.files}  # a format may have found some itself, as a .bgen does its .sample
+    notes = [
+        f"Left out of {given}, as {reason}: {listing(names, 5)}"
+        for given, reason, files in left_out
+        if (names := [each.name for each in files if each.url not in used])
+    ]
     reading = " ".join(f"{name}={getattr(request, name)!r}" for name in stated(request) if name in usable)
     return replace(source, origin=origin, notes=(*notes, *source.notes), reading=reading)
 
@@ -140,6 +144,9 @@ def _contents(given: Location, is_text: bool) -> tuple[str, list[Location], list
             formats.setdefault(_TEXT, []).append(location)
         else:
             others.append(location)
+    # Beside other data, such as the .bed that was made from them, these are not what is meant.
+    if formats.keys() - {"pgen", "bgen", _TEXT, _PARQUET}:
+        others += [*formats.pop("pgen", []), *formats.pop("bgen", [])]
     # A few tables among many files of another format are checksums or labels, not the data.
     tables = [module for module in formats if module in (_TEXT, _PARQUET)]
     if len(formats) == len(tables) + 1 and sum(len(formats[each]) for each in tables) < len(found) / 2:

@@ -26,7 +26,7 @@ def files_of(given: Location) -> list[Location]:
     elif glob.has_magic(given.url):
         if not (found := list(_matches(given))):
             raise InputError(f"No file matches {given}.")
-    elif (fileset := replace(given, url=f"{given.url}.bed")).exists():  # as PLINK's --bfile names it
+    elif fileset := _fileset(given):
         found = [fileset]
     else:
         hint = suggestion(given.name, given.parent.children() if given.is_local else [])
@@ -34,6 +34,12 @@ def files_of(given: Location) -> list[Location]:
     if not found:
         raise InputError(f"The folder {given} holds no data.")
     return sorted(found, key=_natural)
+
+
+def _fileset(stem: Location) -> Location | None:
+    """As PLINK's --bfile and --pfile name it."""
+    files = (replace(stem, url=stem.url + ending) for ending in (".bed", ".pgen"))
+    return next((each for each in files if each.exists()), None)
 
 
 def parquet_files(given: Location, found: Sequence[Location]) -> tuple[list[Location], list[Location]]:

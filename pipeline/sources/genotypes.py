@@ -50,9 +50,19 @@ def beside(field: Field, label_bytes: int) -> Field:
     return replace(field, reader=reader)
 
 
-def labels(samples: Array, variants: Array, **about_variants: Array) -> dict[str, xr.Variable]:
+def labels(
+    samples: Array, variants: Array, families: Array | None = None, **about_variants: Array
+) -> dict[str, xr.Variable]:
     columns = {VARIANT: variants, **about_variants}
-    return {SAMPLE: xr.Variable(SAMPLE, samples)} | {name: xr.Variable(VARIANT, each) for name, each in columns.items()}
+    coords = {SAMPLE: xr.Variable(SAMPLE, samples)} | {key: xr.Variable(VARIANT, each) for key, each in columns.items()}
+    return coords if families is None else coords | {FAMILY: xr.Variable(SAMPLE, families)}
+
+
+def sample_names(families: Array | None, people: Array, file: object) -> tuple[Array, tuple[str, ...]]:
+    """The samples' labels, and a note if they are not just the people's IDs."""
+    if families is None or pd.Index(people).is_unique:
+        return people, ()
+    return families + "_" + people, (f"IDs repeat between the families of {file}, so the samples are named FID_IID.",)
 
 
 def plain_chromosomes(chromosomes: Array) -> Array:
@@ -95,6 +105,8 @@ def join_variants(sources: Sequence[Source], request: Request) -> Source:
     """One source over (sample, variant). Its blocks are transposed views, as files hold a variant at a time."""
     sources = [_in_order_of(sources[0], each) for each in sources]
     _check_no_variant_twice(sources)
+    if any(each.fields[NAME].dtype.kind == "f" for each in sources):  # among dosages, only NaN is always a gap
+        sources = [replace(each, fields={NAME: with_gaps(each.fields[NAME], Request())}) for each in sources]
     joined = concatenate(sources, VARIANT)
     field = with_gaps(joined.fields[NAME], request)
     field = beside(field, _LABEL_BYTES * sum(field.shape))

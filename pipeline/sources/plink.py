@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, Index, compact, length
 from pipeline.core.location import Location
@@ -69,7 +68,10 @@ def open_source(locations: Sequence[Location], request: Request) -> Source:
     require("bed_reader", "genotypes")
     stems = dict.fromkeys(replace(each, url=each.url[: -len(".bed")]) for each in locations)
     dtype = np.dtype(np.int8 if request.scale == "binomial" else np.float32)
-    filesets = [_fileset(stem, dtype) for stem in stems]
+    return join_filesets([_fileset(stem, dtype) for stem in stems], request)
+
+
+def join_filesets(filesets: Sequence[Source], request: Request) -> Source:
     placed = [each.coords[genotypes.POSITION].to_numpy() >= 0 for each in filesets]
     parts = [
         each if kept.all() else each.isel({genotypes.VARIANT: compact(np.flatnonzero(kept))})
@@ -94,23 +96,21 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
             raise InputError(f"{file} does not exist. A PLINK fileset is a .bed, a .bim and a .fam of one name.")
     variants = _table(bim, {0: object, 1: object, 3: np.int64, 4: object, 5: object})
     families, names = _table(fam, {0: object, 1: object}).values()
-    shape, notes = (len(variants[0]), len(names)), []
+    shape = (len(variants[0]), len(names))
     _check_bed(bed, *shape)
-    if not pd.Index(names).is_unique:
-        names = families + "_" + names
-        notes.append(f"IDs repeat between the families of {fam}, so the samples are named FID_IID.")
+    names, notes = genotypes.sample_names(families, names, fam)
     coords = genotypes.labels(
         names,
         variants[1],
+        families,
         chromosome=variants[0],
         position=variants[3],
         counted_allele=variants[4],
         other_allele=variants[5],
     )
-    coords[genotypes.FAMILY] = xr.Variable(genotypes.SAMPLE, families)
     dims, chunks = (genotypes.VARIANT, genotypes.SAMPLE), Grid.regular(shape, (1, _SAMPLES_A_READ))
     field = Field(genotypes.NAME, dims, chunks, dtype, BedReader(bed.path, shape, dtype))
-    return Source(str(bed), {genotypes.NAME: field}, coords, files=files, notes=tuple(notes))
+    return Source(str(bed), {genotypes.NAME: field}, coords, files=files, notes=notes)
 
 
 def _table(file: Location, columns: dict[int, type]) -> dict[int, Array]:

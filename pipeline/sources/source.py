@@ -31,6 +31,7 @@ class ReadCost:
     remote: bool = False  # if so, the next block is fetched while this one is used, so two are held
     edge_bytes: int = 0  # the part of `work_bytes` that only a partly read chunk needs, such as the array's last
     in_chunks: bool = False  # the field's chunks are stored apart, so each takes time however small it is
+    seconds_per_packed_call: float = 5e-11  # of `read_packed`
 
 
 class PackedCalls(NamedTuple):

@@ -40,8 +40,7 @@ def test_other_files_beside_the_data_are_named(tmp_path):
 @pytest.mark.parametrize(
     ("names", "given", "message"),
     [
-        (["a.pgen", "a.pvar", "a.psam"], "a.pgen", r"plink2 --pfile \S+/a --max-alleles 2 --make-bed"),
-        (["my a.bgen"], "my a.bgen", r"plink2 --bgen '.*/my a\.bgen' ref-first"),
+        (["my a.bcf"], "my a.bcf", r"plink2 --bcf '.*/my a\.bcf' "),
         (["a.vcf.gz", "a.vcf.gz.tbi"], "", r"plink2 --vcf \S+/a\.vcf\.gz "),
         (["a.grib2"], "*", "cdo -f nc4"),
         (["a"], "a", "Cannot tell the format"),

@@ -100,3 +100,11 @@ def test_dosages_that_are_not_there(tmp_path):
 def test_polyploids_are_refused(tmp_path):
     with pytest.raises(InputError, match="haploid and diploid"):
         pipeline.plan(vcz(tmp_path / "a.vcz", np.zeros((3, 4, 4))))
+
+
+def test_a_missing_call_stays_a_gap_beside_a_store_of_dosages(tmp_path):
+    counts = cohort()
+    vcz(tmp_path / "a.vcz", alleles(counts[:, :100]))
+    add(path := vcz(tmp_path / "b.vcz", alleles(counts[:, 100:]), 100), "call_dosage", counts[:, 100:].T)
+    del zarr.open_group(path)["call_genotype"]
+    np.testing.assert_array_equal(open_source(tmp_path, Request()).fields["genotype"].read(), counts)
