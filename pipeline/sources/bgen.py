@@ -50,7 +50,7 @@ class BgenReader(Reader):
     def __init__(self, path: str, samples: int, offsets: Array, most_alleles: int) -> None:
         self.path, self.offsets = path, offsets
         chances = math.comb(most_alleles + 1, 2) + 1  # of one sample
-        self.cost = ReadCost(1_000_000 + samples * (100 + 16 * chances), 0, 20_000_000, (4e-9 + 2e-5 / samples) / 4)
+        self.cost = ReadCost(1_000_000 + samples * (100 + 16 * chances), 0, 20_000_000, (8e-9 + 2e-5 / samples) / 4)
 
     def read(self, index: Index, out: Array) -> Array:
         with _errors(self.path):

@@ -24,7 +24,7 @@ _DECODED_CALLS = 1_000_000
 _LOW_BITS = np.uint64(0x5555555555555555)
 _GATHER = np.uint32(0x01041040)  # a product with it has the low two bits of each of four bytes in its top byte
 _CODES = np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3  # the four of each byte
-_PLAIN_SECONDS, _COMPRESSED_SECONDS = 1e-10, 5e-10  # to read one call packed
+_PLAIN_SECONDS, _COMPRESSED_SECONDS = 1.5e-10, 6e-10  # to read one call packed
 
 
 class _PgenReader(Reader):
@@ -51,7 +51,7 @@ class DosageReader(_PgenReader):
 
     def __init__(self, path: str, records: Records, alleles: Array | None) -> None:
         super().__init__(path, records, alleles)
-        self.cost = ReadCost(self.handle_bytes + 3 * _CACHED_BYTES, 0, 10_000_000, 6e-10)
+        self.cost = ReadCost(self.handle_bytes + 3 * _CACHED_BYTES, 0, 10_000_000, 1e-9)
 
     def read(self, index: Index, out: Array) -> Array:
         variants, step = np.r_[index[0]].astype(np.uint32), max(1, _CACHED_BYTES // (4 * self.samples))

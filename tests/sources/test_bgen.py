@@ -18,7 +18,7 @@ def bgen(stem, values, form="bgen-1.2 ref-first", **about):
 
 
 def by_description(path, alleles, phased, people):
-    """One variant in 8 bits, without IDs. Each person is a ploidy, with 128 added if missing, and the stored numbers."""
+    """One variant in 8 bits, without IDs. A person is a ploidy, plus 128 if missing, and the stored numbers."""
 
     def text(value, size="H"):
         return struct.pack(f"<{size}", len(value)) + value.encode()
@@ -37,13 +37,14 @@ def by_description(path, alleles, phased, people):
     ("form", "error"),
     [("bgen-1.1", 1e-4), ("bgen-1.2", 1e-4), ("bgen-1.2 bits=8", 1 / 255), ("bgen-1.3 bits=5", 1 / 31)],
 )
-@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.mostly_slow(quick=1)
 def test_every_version(tmp_path, form, error):
     field = field_of(bgen(tmp_path / "a", values := dosages(), f"{form} ref-first"), "binomial")
     assert_reads(field, values, error)
     assert (np.nanmin(field.read()), np.nanmax(field.read())) == (0, 2)
 
 
+@pytest.mark.slow
 def test_phased_calls(tmp_path):
     calls = cohort()
     given = vcf(tmp_path / "a", np.char.replace(as_calls(calls).astype(str), "/", "|"))
@@ -126,6 +127,7 @@ def path(tmp_path):
     ],
     ids=["none", "windows", "families", "one ID"],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_the_names_of_the_samples(path, text, second):
     file = path.with_suffix(".sample")
     file.write_bytes(text.encode()) if text else file.unlink()
@@ -152,6 +154,7 @@ def reordered(data):
         (".sample", reordered, "in another order"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_damage_is_named(path, ending, damage, message):
     file = path.with_suffix(ending)
     file.write_bytes(damage(file.read_bytes()))

@@ -71,6 +71,7 @@ def test_dosages_are_kept(tmp_path, short_runs):
     assert any("dosages" in note for note in open_source(path, Request()).notes)
 
 
+@pytest.mark.slow
 def test_dosages_of_fixed_width(tmp_path):
     """Other programs write this simplest form, so it is written here by the format's description."""
     values = dosages(60)
@@ -171,6 +172,7 @@ def test_labels_as_people_save_them(fileset):
 
 
 @pytest.mark.parametrize("output", [["--make-pgen", "vzs"], ["--make-bpgen"], ["--make-pgen", "pvar-cols=+cm,+qual"]])
+@pytest.mark.mostly_slow(quick=1)
 def test_other_forms_of_the_variants(tmp_path, output):
     coords = open_source(imported(tmp_path / "a", cohort(), *output), Request()).coords
     names = {"variant": "id", "position": "bp", "counted_allele": "a1", "other_allele": "a2"}
@@ -181,6 +183,7 @@ def test_other_forms_of_the_variants(tmp_path, output):
     ("columns", "second"),
     [({"#FID": "f", "IID": "{}"}, "1"), ({"#FID": "f{}", "IID": "NA"}, "f1_NA"), ({"#IID": "x", "SID": "{}"}, "x_1")],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_samples_get_distinct_names(fileset, columns, second):
     table = pd.DataFrame({name: map(pattern.format, range(61)) for name, pattern in columns.items()})
     table.to_csv(fileset.with_suffix(".psam"), sep="\t", index=False)
@@ -188,6 +191,7 @@ def test_samples_get_distinct_names(fileset, columns, second):
     assert (coords["sample"].values[1], "family" in coords) == (second, "#FID" in columns)
 
 
+@pytest.mark.slow
 def test_a_bed_beside_it_is_read_instead(fileset):
     write(fileset.with_suffix(""), cohort(20))
     plan = pipeline.plan(fileset.parent)
@@ -215,6 +219,7 @@ def test_a_bed_beside_it_is_read_instead(fileset):
         (".psam", None, r"a\.psam does not exist"),
     ],
 )
+@pytest.mark.mostly_slow(quick=1)
 def test_damage_is_named(fileset, ending, damage, message):
     file = fileset.with_suffix(ending)
     rewrite(file, damage) if damage else file.unlink()
@@ -223,6 +228,7 @@ def test_damage_is_named(fileset, ending, damage, message):
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-30], lambda data: data[4:]])
+@pytest.mark.slow
 def test_a_damaged_compressed_pvar(tmp_path, damage):
     path = pgen(tmp_path / "a", cohort(), "vzs")
     rewrite(tmp_path / "a.pvar.zst", damage)
@@ -231,6 +237,7 @@ def test_a_damaged_compressed_pvar(tmp_path, damage):
 
 
 @pytest.mark.parametrize("values", [cohort(), dosages()], ids=["calls", "dosages"])
+@pytest.mark.slow
 def test_a_file_that_is_cut_after_it_was_opened(tmp_path, values):
     field = field_of(path := pgen(tmp_path / "a", values))
     rewrite(path, lambda data: data[:-100])
