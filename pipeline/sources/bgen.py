@@ -187,6 +187,6 @@ def _listed_samples(file: Location, bgen: Location, count: int, own: Array | Non
     first, second = (np.array([row[place] for row in rows[2:]], object) for place in (0, -1))
     families, names = (first, second) if rows[0][-1].upper() == "ID_2" else (None, first)
     for spelling in (names, first + "_" + second) if own is not None else ():
-        if pd.Index(own).isin(spelling).all() and (own != spelling).any():
+        if pd.Index(own).isin(spelling).all() and not np.array_equal(np.asarray(own), spelling):
             raise InputError(f"{file} lists the samples of {bgen} in another order. Restore it, or remove it.")
     return families, names
