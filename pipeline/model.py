@@ -42,7 +42,8 @@ class Model:
         """The scores of new samples: lazy, or written first if `output` is given.
 
         If `output` is a table (.csv, .tsv or .parquet), its path is returned instead.
-        Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.
+        Takes `variables`, `select`, `exclude`, `labels`, `missing`, `anomalies`, `base_period` and the resource
+        settings.
         """
         request = declared.parse({**settings, "input": new_data}, declared.TRANSFORM, declared.ZARR + declared.TABLES)
         command = Transform(request, self._result)
@@ -64,7 +65,7 @@ class Model:
     def update(self, new_data: Any, **settings: Any) -> "Model":
         """A new model of this one's samples and the new ones, reading only the new. Needs `updatable: true`.
 
-        Takes `output`, `variables`, `select`, `scores` and the resource settings.
+        Takes `output`, `variables`, `select`, `exclude`, `labels`, `scores` and the resource settings.
         """
         require_principal(self._result, "An update")
         return Model(Update(declared.parse({**settings, "input": new_data}, declared.UPDATE), self._result).run())
@@ -132,9 +133,9 @@ class Model:
         """Each sample's squared distance from the leading `modes`, lazily: large for a sample of another kind.
 
         `data` is anything that `transform` takes, and defaults to the input that the result names. Takes
-        `variables`, `select` and `missing`.
+        `variables`, `select`, `exclude` and `missing`.
         """
-        request = _request(data, settings, ("variables", "select", "missing", *_READING))
+        request = _request(data, settings, ("variables", "select", "exclude", "missing", *_READING))
         return samples.reconstruction_error(self._result, modes, request)
 
     def clusters(

@@ -4,7 +4,7 @@ import codecs
 import datetime
 import os
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -60,6 +60,32 @@ def _as_plain(value: Any) -> Any:
     return _as_text(value)
 
 
+REGIONS = "regions"  # the key of `exclude` that names a file of stretches of the genome
+
+
+def _whole_path(value: Any) -> Any:
+    """So that a saved setting names the same file from any working directory."""
+    if not isinstance(value, str):
+        return value
+    if not value or "://" in value or "\0" in value:
+        raise ValueError("give the path of a local file")
+    return str(Path(os.path.expanduser(value)).absolute())  # noqa: PTH111 - Path's own raises for an unknown user
+
+
+def _as_exclusions(value: Any) -> Any:
+    rules = _as_plain(value)
+    for rule in rules.values() if isinstance(rules, dict) else ():
+        if isinstance(rule, dict) and "file" in rule:
+            rule["file"] = _whole_path(rule["file"])
+    return rules | {REGIONS: _whole_path(rules[REGIONS])} if isinstance(rules, dict) and REGIONS in rules else rules
+
+
+def _as_table(value: Any) -> Any:
+    if value is None or isinstance(value, str | os.PathLike) or (hasattr(value, "iloc") and value.ndim == 2):
+        return _whole_path(_as_text(value))
+    raise ValueError("give the path of a table, or a pandas DataFrame")
+
+
 def _as_period(value: Any) -> Any:
     value = _as_plain(value)
     if isinstance(value, dict) and set(value) == {"start", "stop"}:
@@ -108,6 +134,12 @@ class Mathematics(_Strict):
     )
     select: Annotated[dict[str, Any] | None, BeforeValidator(_as_plain)] = Field(
         None, description="Subset by label, as in '{level: 500, lat: {start: -20, stop: 20}}'."
+    )
+    exclude: Annotated[dict[str, Any] | None, BeforeValidator(_as_exclusions)] = Field(
+        None, description="Remove by label, as in '{regions: long-range-ld.txt, sample: {file: related.txt}}'."
+    )
+    labels: Annotated[Any, BeforeValidator(_as_table)] = Field(
+        None, description="A table whose columns become labels of the samples, joined on their IDs."
     )
     header: int | None = Field(None, ge=0, description="Rows of headings in a text table, 0 for none.")
     delimiter: Annotated[str | None, BeforeValidator(_as_delimiter)] = Field(
@@ -195,6 +227,7 @@ class Mathematics(_Strict):
     def saved(self) -> dict[str, Any]:
         """These settings as JSON holds them. Weights given as an array are in the result itself."""
         values = {name: _as_plain(getattr(self, name)) for name in Mathematics.model_fields}
+        values |= {"labels": "<data frame>"} if hasattr(self.labels, "iloc") else {}
         return values | ({"weights": "<array>"} if hasattr(self.weights, "dims") else {})
 
 
@@ -225,11 +258,12 @@ class Settings(Resources, Mathematics):
     output: PathText = Field(None, repr=False, description="Path or URL of the result.")
 
 
+NARROWING = ("select", "exclude", "labels")  # which samples and features, and what they are called
 RESOURCES = tuple(name for name in Resources.model_fields if name != "device")  # only a fit can use a GPU
 READING = ("header", "delimiter", "decimal", "encoding", "transpose")  # how a table is written
-TRANSFORM = ("variables", "select", *READING, "missing", "anomalies", "base_period", *RESOURCES)
-UPDATE = ("variables", "select", *READING, "scores", "device", *RESOURCES)
-CONVERT = ("variables", "sample_dims", "select", *READING, *RESOURCES)
+TRANSFORM = ("variables", *NARROWING, *READING, "missing", "anomalies", "base_period", *RESOURCES)
+UPDATE = ("variables", *NARROWING, *READING, "scores", "device", *RESOURCES)
+CONVERT = ("variables", "sample_dims", *NARROWING, *READING, *RESOURCES)
 
 ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet")
 # A Zarr folder of such a name would mislead, and with overwrite it would replace a table that was meant as an input.

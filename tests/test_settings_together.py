@@ -167,7 +167,10 @@ def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
     data = as_input(random, values, dtype, form, weights, tmp_path)
     if pick(random, True, False):
         request.getfixturevalue("single_first")
-    fitted = values[: 30 if settings["select"] else None]
+    if form in LABELLED and seed % 3 == 0:  # the same cut as the drawn select, and labels that must change nothing
+        times = pd.date_range("2000-01-01", periods=shape[0], freq="MS")
+        settings |= {"exclude": {"time": {"start": "2002-07"}}, "labels": pd.DataFrame({"time": times, "era": "a"})}
+    fitted = values[: 30 if settings["select"] or "exclude" in settings else None]
     plain = Plain(fitted, settings, weights, form in LABELLED)
     if settings["clip"]:  # a limit that some values pass, but not so many that no modes are left
         settings["clip"] = float(np.quantile(np.abs(plain.scaled), 0.85))
@@ -194,7 +197,7 @@ def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
 
     expected = np.full((len(plain.rows), MODES), np.nan)
     expected[plain.rows] = plain.scores * signs / spread
-    scores = model.transform(data, select=settings["select"]).compute()
+    scores = model.transform(data, select=settings["select"], exclude=settings.get("exclude")).compute()
     for found in [scores, *([dataset.scores] if settings["scores"] else [])]:
         np.testing.assert_allclose(found / spread, expected, atol=5e-3)
 

@@ -8,10 +8,12 @@ import xarray as xr
 
 from pipeline.commands.session import readable
 from pipeline.core.boxes import Array, Grid
+from pipeline.core.location import Location
 from pipeline.errors import InputError, listing
 from pipeline.labels.conforming import conform, open_like
 from pipeline.labels.layout import Data, arrange
 from pipeline.labels.selection import are_dates, is_longitude
+from pipeline.labels.text_files import rule_files
 from pipeline.settings import Settings
 from pipeline.sources import open_input
 from pipeline.sources.genotypes import COUNTED
@@ -58,6 +60,8 @@ def arranged(source: Source, result: Result, settings: Settings) -> Data:
     fitted = result.settings.model_copy(update={"sample_dims": result.sample_dims})
     if source.kind != "table" and result.variables.keys() <= source.fields.keys():  # the defaults may have changed
         fitted = fitted.model_copy(update={"variables": tuple(result.variables)})
+    if fitted.labels is not None and not Location.of(fitted.labels).exists():  # it is needed only if a rule uses it
+        fitted = fitted.model_copy(update={"labels": None})
     data = conform(source, result, settings).data if is_updated(result) else arrange(source, fitted, result.dims)
     found = {field.name: field for field in data.layout.fields}
     if found.keys() != result.variables.keys():
@@ -82,14 +86,15 @@ def unchanged_input(result: Result, settings: Settings) -> Data:
             "the same."
         )
     data = arranged(source, result, settings)
-    if settings.input is not None and not is_updated(result):
+    may_differ = settings.input is not None or rule_files(result.settings) or result.settings.labels
+    if may_differ and not is_updated(result):
         # From here on cells are paired with the result's by position.
         for name in dict.fromkeys([*(dim for field in data.layout.fields for dim in field.dims), COUNTED]):
             stored = result.dataset.coords.variables.get(name)
             if stored is not None and not same_labels(stored, data.source.coords.get(name)):
                 raise InputError(
                     f"The input has other values of {name!r} than the fit, or the same in another order. "
-                    "Give the data as it was fitted."
+                    "Give the data, and any file that select or exclude names, as it was fitted."
                 )
     return data
 

@@ -13,6 +13,7 @@ from pipeline.audit.preparation import check_preparation
 from pipeline.core.names import MODE
 from pipeline.errors import listing, require
 from pipeline.labels.layout import Data
+from pipeline.labels.sample_labels import FROM_TABLE
 from pipeline.settings import Settings
 from pipeline.store.result import Result
 
@@ -43,7 +44,8 @@ def _check_labels(result: Result, data: Data) -> Check:
         if is_updated(result):  # its features were matched by label, and its samples are those of one batch
             return
         for name, stored in result.dataset.coords.variables.items():
-            if name != MODE and not same_labels(stored, data.source.coords.get(str(name))):
+            is_gone = FROM_TABLE in stored.attrs and name not in data.source.coords  # its table is not at hand
+            if name != MODE and not is_gone and not same_labels(stored, data.source.coords.get(str(name))):
                 yield str(name)
 
     names = list(differing())

@@ -10,12 +10,13 @@ from pipeline.settings import Mathematics, Resources, Settings
 
 FIT = (*Mathematics.model_fields, *Resources.model_fields)
 _NAMES = ("variables", "sample_dims")
-_YAML = ("select", "base_period", "storage_options")
+_YAML = ("select", "exclude", "base_period", "storage_options")
 _METAVARS = {
     "n_components": "COUNT|FRACTION",
     "memory_limit": "SIZE",
     "scheduler": "ADDRESS|FILE",
     "scratch": "PATH",
+    "labels": "TABLE",
     "clip": "NUMBER",
     "tolerance": "NUMBER",
     "workers": "COUNT",

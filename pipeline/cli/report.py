@@ -15,6 +15,7 @@ from pipeline.core.location import Location
 @click.argument("output", metavar="OUT.html")
 @click.option("--color", metavar="LABEL", help="Colour the samples by this label. Default: one that groups them.")
 @click.option("--labels", metavar="TABLE", help="A CSV or TSV with the samples' IDs and the column for --color.")
+@click.option("--projected", metavar="SCORES", help="An output of transform, to draw over the fitted samples.")
 @click.option("--modes", type=click.IntRange(0), default=10, metavar="COUNT", help="Modes to picture. Default: 10.")
 @click.option("--input", "data", metavar="PATH", help="Data whose first sample is shown beside its reconstruction.")
 @click.option("--no-input", is_flag=True, help="Show no sample of the fit's input, even if it is at hand.")
@@ -25,6 +26,7 @@ def report(
     output: str,
     color: str | None,
     labels: str | None,
+    projected: str | None,
     modes: int,
     data: str | None,
     no_input: bool,
@@ -45,6 +47,7 @@ def report(
         page,
         color=color,
         labels=Location.of(labels, values.get("storage_options")) if labels else None,
+        projected=Location.of(projected, values.get("storage_options")) if projected else None,
         pictured_modes=modes,
         original=data or not no_input,
         overwrite=overwrite,

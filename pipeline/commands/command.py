@@ -16,6 +16,7 @@ from pipeline.core import records
 from pipeline.core.location import Location
 from pipeline.core.names import STATE
 from pipeline.errors import InputError, SettingsError
+from pipeline.labels.text_files import digests_of_files
 from pipeline.labels.weights import digest_of
 from pipeline.runtime.datasets import MemoryOutput, Output
 from pipeline.settings import Mathematics, Settings, parse
@@ -74,7 +75,7 @@ class Command(ABC, Generic[Outcome]):
             text = json.dumps([type(self).__name__, settings.saved(), given, arguments], default=_number)
         except TypeError:
             return None
-        return records.digest((text, digest_of(settings.weights)))
+        return records.digest((text, digest_of(settings.weights), *digests_of_files(settings)))
 
     def to_json(self) -> str:
         """For another process to run. It holds no credentials: give those to `from_json`."""

@@ -34,7 +34,8 @@ def convert(settings: Settings) -> xr.Dataset | str:
     with storage_errors():
         if location is None or (location.exists() and not (location / "zarr.json").exists()):
             raise SettingsError("Only the scores of a result convert to a table. For data, end the output in .zarr.")
-    if given := [name for name in ("variables", "sample_dims", "select") if getattr(settings, name)] + stated(settings):
+    named = [name for name in ("variables", "sample_dims", "select", "exclude") if getattr(settings, name)]
+    if given := named + ["labels"] * (settings.labels is not None) + stated(settings):
         raise SettingsError(f"The setting {given[0]!r} does not apply to a result, whose scores are written whole.")
     return str(Export(settings, open_result(location)).run())
 

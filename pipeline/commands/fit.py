@@ -84,7 +84,7 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     log.info("%s", as_text([line for line in understood if line[1] not in session.source.notes]))  # those were logged
     problem = problem_of(data, settings, workspace, runtime.budget, parent)
     route, _ = planner.choose(problem, runtime.budget)
-    seen = history.seen_after(parent, data, session, settings.select or {}) if settings.updatable else None
+    seen = history.seen_after(parent, data, session, settings) if settings.updatable else None
     cut = f"{route.solver} {route.stored.wide} {route.way.restaged} {data.source.selection}"
     cut += parent.dataset.attrs["id"] if parent else ""
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)

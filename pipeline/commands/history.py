@@ -1,6 +1,6 @@
 """Which samples the moments of an updatable result hold, so that none is counted twice."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from pipeline.core.boxes import Array, even_slices
 from pipeline.core.location import Location
 from pipeline.errors import InputError
 from pipeline.labels.layout import Data
-from pipeline.labels.selection import label_text, select
+from pipeline.labels.narrowing import narrow, rules_where
+from pipeline.labels.selection import label_text
+from pipeline.settings import Mathematics
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
 
@@ -32,7 +34,7 @@ class Seen(NamedTuple):
     inputs: list[tuple[int, str]]  # of batches without labels: bytes looked at, and their digest
 
 
-def seen_after(parent: Result | None, data: Data, session: Session, rules: Mapping[str, Any]) -> Seen:
+def seen_after(parent: Result | None, data: Data, session: Session, settings: Mathematics) -> Seen:
     """The parent's samples and these. Raises if they overlap, since a sample must not count twice."""
     seen = Seen(np.zeros(0, np.uint64), [], [])
     if parent is not None:
@@ -40,7 +42,7 @@ def seen_after(parent: Result | None, data: Data, session: Session, rules: Mappi
     source, dims = data.source, data.layout.sample_dims
     labels = {dim: _labels(data, dim) for dim in dims}
     if source.kind == "table" and len(dims) == 1:
-        return _with_rows(seen, session, dims[0], rules)
+        return _with_rows(seen, session, dims[0], rules_where(settings, lambda key: is_over(key, source, dims)))
     if not any(labels.values()):
         mark = (0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} {source.selection}".encode()))
         if _stamp(session) and mark in map(tuple, seen.inputs):
@@ -65,14 +67,14 @@ def _stamp(session: Session) -> str:
     return (session.fingerprint or "").partition("-")[0]
 
 
-def _with_rows(seen: Seen, session: Session, dim: str, rules: Mapping[str, Any]) -> Seen:
+def _with_rows(seen: Seen, session: Session, dim: str, rules: Mathematics) -> Seen:
     """A table's rows are known by their numbers within its files. A batch without numbers holds all of them."""
     source, files = session.source, session.given.files
     are_files = not any(file.fs.isdir(file.path) for file in files)
     rows, key = np.zeros(0, np.uint64), f"rows of {_stamp(session)}"
-    if rules := {name: rule for name, rule in rules.items() if is_over(name, source, [dim])}:
+    if rules.select or rules.exclude:
         numbered = replace(source, coords={**source.coords, key: xr.Variable(dim, np.arange(source.sizes[dim]))})
-        rows = np.ravel(select(numbered, rules).coords[key].to_numpy()).astype(np.uint64)
+        rows = np.ravel(narrow(numbered, rules, [dim])[0].coords[key].to_numpy()).astype(np.uint64)
     earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and _stamp(session)]
     if any(not len(rows) or not len(each) or np.isin(rows, each).any() for each in earlier):
         holds = "has already seen rows of" if are_files else "already holds the samples of"
@@ -128,6 +130,6 @@ def _new_file(file: Location, seen: Seen) -> tuple[int, str]:
 
 
 def is_over(key: str, source: Source, sample_dims: Collection[str]) -> bool:
-    """Whether this key of `select` chooses samples."""
+    """Whether this key of `select` or `exclude` chooses samples."""
     labels = source.coords.get(key, source.coords.get(key.rpartition(".")[0]))
     return bool(set(sample_dims) & set((key,) if labels is None else labels.dims))

@@ -11,6 +11,8 @@ from pipeline.core import memory
 from pipeline.core.location import storage_errors
 from pipeline.core.memory import Budget, format_bytes
 from pipeline.labels.layout import arrange
+from pipeline.labels.narrowing import rules_where
+from pipeline.labels.sample_labels import LabelTable
 from pipeline.labels.statement import statement
 from pipeline.linalg import planner
 from pipeline.linalg.routes import FILL_ROUNDS, Route
@@ -82,11 +84,13 @@ class Plan:
 def plan(settings: Settings, written: bool = False) -> Plan:
     """`written` plans for a result in a store, even if the settings name no output."""
     source, caveats = open_input(settings), []
-    if source.stage and settings.select:  # the rows' labels are unread, so rules on them cannot be judged
+    if source.stage:  # the rows' labels are unread, so rules on them cannot be judged, nor a table joined to them
         dims = next(iter(source.fields.values())).dims[:1]
-        kept = {key: rule for key, rule in settings.select.items() if not is_over(key, source, dims)}
-        caveats = ["all rows are counted; select applies once they are read"] * (kept != settings.select)
-        settings = settings.model_copy(update={"select": kept})
+        joined = () if settings.labels is None else LabelTable.of(settings.labels).cells
+        kept = rules_where(settings, lambda key: key not in joined and not is_over(key, source, dims))
+        waiting = (name for name in ("select", "exclude") if getattr(kept, name) != getattr(settings, name))
+        caveats = [f"all rows are counted; {name} applies once they are read" for name in waiting]
+        settings = kept.model_copy(update={"labels": None})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
         budget = with_card(budget, settings)

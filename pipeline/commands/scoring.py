@@ -9,6 +9,7 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, whole
 from pipeline.core.names import GROUP, MODE
+from pipeline.core.progress import log
 from pipeline.errors import SettingsError
 from pipeline.kernels.tile import remove_fit
 from pipeline.labels.conforming import conform
@@ -49,6 +50,8 @@ def scoring_of(source: Source, result: Result, settings: Settings, modes: int | 
     conformed = conform(source, result, settings)
     data, fitted = conformed.data, result.settings
     check_names(data)
+    for note in data.source.notes[len(source.notes) :]:
+        log.info("%s", note)
     missing = settings.missing if "missing" in settings.model_fields_set else fitted.missing
     own = design_for(data, Mathematics(anomalies=settings.anomalies, base_period=settings.base_period))
     if own and missing not in ("error", "drop"):

@@ -12,7 +12,7 @@ from pipeline.core.location import Location
 from pipeline.errors import InputError, PipelineWarning, SettingsError, listing
 from pipeline.labels.conforming import conform, open_like
 from pipeline.runtime.datasets import Output
-from pipeline.settings import Settings
+from pipeline.settings import NARROWING, Settings
 from pipeline.sources.source import Source
 from pipeline.store.result import Result
 from pipeline.store.workspace import Workspace
@@ -58,22 +58,29 @@ class Update(OnResult, Fit):
         # The solver must be the one whose kind of moments was kept.
         own = {name: getattr(given, name) for name in given.model_fields_set}
         settings = Settings(
-            **{**dict(parent.settings), "select": None, "solver": parent.dataset.attrs["solver"], **own}
+            **{**dict(parent.settings), **dict.fromkeys(NARROWING), "solver": parent.dataset.attrs["solver"], **own}
         )
         return fit_data(session, replace(data, source=replace(data.source, coords=coords)), settings, parent)
 
 
 def _with_fitted_seasons(given: Settings, parent: Result, source: Source) -> Settings:
     """A fit of winters stays one of winters. A period or a list of labels would shut new samples out."""
-    own, fitted = given.select or {}, parent.settings.select or {}
-    rules = [key for key in fitted if key not in own and is_over(key, source, parent.sample_dims)]
-    recurring = [key for key in rules if "." in key and key not in source.coords and not key.endswith(".year")]
-    ignored = [key for key in rules if key not in recurring]
-    if ignored and not any(is_over(key, source, parent.sample_dims) for key in own):
-        message = (
-            f"The fit's select on {ignored[0]!r} does not apply to the new samples. Give select to leave some out."
-        )
-        warnings.warn(message, PipelineWarning, stacklevel=4)
-    if not recurring:
-        return given
-    return given.model_copy(update={"select": {**own, **{key: fitted[key] for key in recurring}}})
+    labels = {name for name, each in parent.labels(parent.sample_dims).items() if each.ndim}
+
+    def is_of_samples(key: str) -> bool:
+        return key in labels or is_over(key, source, parent.sample_dims)
+
+    for name in ("select", "exclude"):
+        own, fitted = getattr(given, name) or {}, getattr(parent.settings, name) or {}
+        rules = [key for key in fitted if key not in own and is_of_samples(key)]
+        recurring = [key for key in rules if "." in key and key not in {*source.coords, *labels}]
+        recurring = [key for key in recurring if not key.endswith(".year")]
+        ignored = [key for key in rules if key not in recurring]
+        if ignored and not any(map(is_of_samples, own)):
+            message = (
+                f"The fit's {name} on {ignored[0]!r} does not apply to the new samples. Give {name} to leave some out."
+            )
+            warnings.warn(message, PipelineWarning, stacklevel=4)
+        if recurring:
+            given = given.model_copy(update={name: {**own, **{key: fitted[key] for key in recurring}}})
+    return given

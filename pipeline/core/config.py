@@ -9,6 +9,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent
 
 from pipeline.errors import SettingsError
+from pipeline.settings import REGIONS
 
 SUFFIXES = (".yaml", ".yml")
 _LARGEST = 1_000_000  # bytes
@@ -63,12 +64,14 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             return value
         return str(file.absolute().parent / Path(value).expanduser())
 
-    for name in {"input", "output", "scratch"} & values.keys():
+    for name in {"input", "output", "scratch", "labels"} & values.keys():
         values[name] = anchored(values[name])
     if str(values.get("scheduler")).endswith(".json"):
         values["scheduler"] = anchored(values["scheduler"])
-    if isinstance(values.get("select"), dict):
-        for rule in values["select"].values():
+    if isinstance(values.get("exclude"), dict) and isinstance(values["exclude"].get(REGIONS), str):
+        values["exclude"][REGIONS] = anchored(values["exclude"][REGIONS])
+    for rules in (values.get("select"), values.get("exclude")):
+        for rule in rules.values() if isinstance(rules, dict) else ():
             if isinstance(rule, dict) and "file" in rule:
                 rule["file"] = anchored(rule["file"])
     return values

@@ -13,6 +13,7 @@ from pipeline.errors import InputError, SettingsError, listing, suggestion
 from pipeline.labels import likeness, variants
 from pipeline.labels.layout import Data, Layout
 from pipeline.labels.matching import match_labels
+from pipeline.labels.narrowing import narrow
 from pipeline.labels.pairing import Pairing, Side, is_counter, pair
 from pipeline.labels.selection import select
 from pipeline.settings import Settings
@@ -45,8 +46,14 @@ def open_like(result: Result, settings: Settings) -> Source:
 
 
 def conform(source: Source, result: Result, settings: Settings) -> Conformed:
-    source = select(source, settings.select)
-    source = _replay_selection(source, result, settings.select or {})
+    features = result.dims - set(result.sample_dims)
+    source, labelled = narrow(
+        source,
+        settings,
+        [dim for dim in source.sizes if dim not in features],
+        lambda selected: _replay_selection(selected, result, settings.select or {}),
+        _exclusions_to_replay(source, result),
+    )
     source = with_one_experiment(source, result.dims)
     _check_colour(source, result)
     source = _as_fitted_variables(source, result, settings.variables)
@@ -68,11 +75,11 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     likeness.check_places(result.labels(dims), source.coords, pairings)
     likeness.warn_of_other_labels(result.labels(dims), source.coords, result.settings.select or {})
     samples = _sample_dims(source, result)
-    fields = []
+    source, fields = labelled(source, samples), []
     for name, field in source.fields.items():
         likeness.warn_of_other_variable(name, result.variables[name]["attrs"], field.attrs)
-        features = iter(result.feature_dims(name))
-        fields.append(field.transpose(tuple(dim if dim in samples else next(features) for dim in field.dims)))
+        own = iter(result.feature_dims(name))
+        fields.append(field.transpose(tuple(dim if dim in samples else next(own) for dim in field.dims)))
     layout = Layout(samples, tuple(fields))
     if layout.n_samples == 0:
         raise InputError(f"There are no samples in {source.name}.")
@@ -94,6 +101,21 @@ def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) 
         if key not in given and (key in dims - fitted or _still_to_cut(key, source, result, unlabelled))
     }
     return select(source, rules)
+
+
+def _exclusions_to_replay(source: Source, result: Result) -> dict[str, Any]:
+    """The rules of the fit's `exclude` that cut features without names. Matching by label leaves out the others."""
+
+    def has_names(dim: str) -> bool:
+        own = (each for name, each in result.labels([dim]).items() if each.ndim and name in source.coords)
+        return dim in result.dataset.coords or any(
+            each.dtype.kind in "OUST" and len(set(each.to_numpy())) == each.size for each in own
+        )
+
+    if not (rules := result.settings.exclude):
+        return {}
+    unnamed = {dim for dim in result.dims - set(result.sample_dims) if not has_names(dim)}
+    return {key: rule for key, rule in rules.items() if _still_to_cut(key, source, result, unnamed)}
 
 
 def _still_to_cut(key: str, source: Source, result: Result, unlabelled: set[str]) -> bool:
@@ -186,7 +208,8 @@ def _paired(source: Source, result: Result, dim: str) -> Pairing:
     new = Side.of(dim, source.sizes[dim], source.coords)
     pairing = pair(dim, fitted, new, result.info("multi_indexes").get(dim, ()))
     # A finer or larger grid may hold all of the fit's labels, but its cells need not be the same cells.
-    was_cut = any(key == dim or key in fitted.labels or key in new.labels for key in result.settings.select or {})
+    keys = (*(result.settings.select or ()), *(result.settings.exclude or ()))
+    was_cut = any(key == dim or key in fitted.labels or key in new.labels for key in keys)
     if new.size > fitted.size and not (was_cut or pairing.by_name or source.kind == "table"):
         raise InputError(
             f"The new data is on another grid: {dim!r} has {new.size:,} labels, and the fit has {fitted.size:,}. "

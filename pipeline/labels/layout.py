@@ -16,7 +16,8 @@ import xarray as xr
 from pipeline.core.boxes import Array, Axis, Box, Grid
 from pipeline.errors import InputError
 from pipeline.labels.choosing import choose
-from pipeline.labels.selection import extent, label_text, select
+from pipeline.labels.narrowing import narrow
+from pipeline.labels.selection import extent, label_text
 from pipeline.settings import Mathematics
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.genotypes import with_sex_chromosomes_told
@@ -178,10 +179,13 @@ class Data:
 
 def arrange(source: Source, settings: Mathematics, fitted_dims: Collection[str] = ()) -> Data:
     """Select, then choose the variables and the sample dimensions. The source's notes say what was left out."""
-    source = with_sex_chromosomes_told(select(source, settings.select), settings.select or {})
+    source, labelled = narrow(source, settings, settings.sample_dims or source.sample_dims or source.sizes)
+    source = with_sex_chromosomes_told(source, settings.select or {})
     source = with_one_experiment(source, (*fitted_dims, *(settings.sample_dims or ())))
     fields, sample_dims, notes = choose(source, settings)
     _check_sizes_agree(fields)
+    source = labelled(source, sample_dims)
+    fields = [source.fields[field.name] for field in fields]
     layout = Layout(sample_dims, tuple(sorted(fields, key=lambda field: field.name)))
     if layout.n_samples == 0 or any(0 in field.shape for field in fields):
         raise InputError(f"There are no {'features' if layout.n_samples else 'samples'} in {source.name}.")

@@ -39,6 +39,10 @@ _TWO_COLUMNS = 4  # the ways to read a file of two columns: whole lines, both jo
 _HEADINGS = {"id", "ids", "iid", "fid_iid", "snp", "rsid", "name", "sample", "sample_id", "x", "v1", "0"}
 
 
+class NothingChosenError(SettingsError):
+    """A valid rule matches no label."""
+
+
 def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
     """Apply each rule in turn. A single label drops its dimension, as in xarray.
 
@@ -50,7 +54,7 @@ def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
             if not len(positions_of(key, source.coords[key].set_dims([key]), rule)):
                 raise SettingsError(f"select leaves nothing of {key!r}, which is {label_text(source.coords[key])}.")
             continue
-        dim, positions = _chosen(source, key, rule)
+        dim, positions = chosen(source, key, rule)
         indexer: Positions | int = positions
         sparse = any(each.density is not None for each in source.fields.values())
         if key == dim and length(positions) == 1 and not isinstance(rule, dict | list) and not sparse:
@@ -61,7 +65,7 @@ def select(source: Source, rules: Mapping[str, Any] | None) -> Source:
     return source
 
 
-def _chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:
+def chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:
     """The dimension that a rule cuts, and the positions that it keeps."""
     named = [] if isinstance(rule, dict) and "file" in rule else _labels_in(rule)
     dates, own = stand_in(key, source.coords), source.coords.get(key)
@@ -86,7 +90,7 @@ def _chosen(source: Source, key: str, rule: Any) -> tuple[str, Positions]:
 
 def _kept(key: str, labels: xr.Variable, rule: Any, families: xr.Variable | None = None) -> tuple[str, Positions]:
     if not len(positions := positions_of(key, labels, rule, families)):
-        raise SettingsError(f"select leaves nothing of {key!r}, which runs {extent(labels)}.")
+        raise NothingChosenError(f"select leaves nothing of {key!r}, which runs {extent(labels)}.")
     return str(labels.dims[0]), compact(positions)
 
 

@@ -13,6 +13,8 @@ from pipeline.errors import SettingsError, suggestion
 from pipeline.plots import biplot, comparison, curves, features, rulers, scatter, scree, style
 from pipeline.plots.cells import Cells
 from pipeline.plots.colouring import Colouring, colouring_of
+from pipeline.plots.genome import Genome
+from pipeline.plots.projected import Projected
 from pipeline.store.result import Result
 
 _TRACED_TOGETHER = 10
@@ -58,7 +60,7 @@ class Plots:
             return ax
         variable = self._variable(variable, row)
         cells, where = features.sliced(self._loadings[variable], row, at)
-        features.draw_loadings(ax := ax or _new_axes(), cells, row, self._result.dataset.attrs["kind"])
+        features.draw_loadings(ax := ax or _new_axes(), cells, row, self._result.dataset.attrs["kind"], self._genome)
         details = [variable] * (len(self._loadings) > 1) + [where] * bool(where)
         ax.set_title(f"{title}: {style.literal(', '.join(details))}" if details else title)
         return ax
@@ -84,10 +86,22 @@ class Plots:
             ax.legend(loc="upper right", fontsize="small")
         return ax
 
-    def scores(self, modes: int | Sequence[int] | None = None, *, color: Any = None, ax: Axes | None = None) -> Axes:
-        """The samples along one, two or three modes, by default the first two. Very many are drawn as density."""
+    def scores(
+        self,
+        modes: int | Sequence[int] | None = None,
+        *,
+        color: Any = None,
+        projected: Any = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """The samples along one, two or three modes, by default the first two. Very many are drawn as density.
+
+        `projected` samples are drawn over them: the scores that `transform` returned, or the path that it wrote.
+        """
         rows = self._rows((1, 2)[: self._result.dataset.sizes[MODE]] if modes is None else modes, 1, 2, 3)
         cells, colouring = self._scores, self._colouring(color)
+        others = None if projected is None else Projected.of(projected, self._result)
+        colouring = others.widened(colouring, color) if others else colouring
         ax = _plain_axes(ax, "3d" if len(rows) == 3 else None)
         if (ax.name == "3d") != (len(rows) == 3):
             raise SettingsError("Axes made with projection='3d' take three modes, and other axes one or two.")
@@ -95,6 +109,8 @@ class Plots:
             scatter.draw_distribution(ax, cells, rows[0], colouring)
         else:
             scatter.draw_cloud(ax, cells, rows, colouring)
+        if others:
+            others.draw(ax, rows, colouring, color, cells.size <= scatter.MOST_MARKERS)
         ax.set(**{f"{axis}label": style.score_title(self._result, row) for axis, row in zip("xyz", rows, strict=False)})
         return ax
 
@@ -143,6 +159,11 @@ class Plots:
     @cached_property
     def _loadings(self) -> dict[str, Cells]:
         return {name: Cells.loadings(self._result, name) for name in self._result.variables}
+
+    @cached_property
+    def _genome(self) -> Genome | None:
+        first, *others = self._loadings.values()
+        return Genome.of(first) if self._result.dataset.attrs["kind"] == "genotypes" and not others else None
 
     def _colouring(self, color: Any) -> Colouring | None:
         if not isinstance(color, str):

@@ -156,8 +156,11 @@ class Cells:
                 counts[row] += np.bincount(bins, minlength=_HISTOGRAM_BINS)
         return counts
 
-    def describe(self, positions: Array) -> dict[str, list[str]]:
-        """A few cells as columns of text: where they are along each dimension, then some of their other labels."""
+    def describe(self, positions: Array, wanted: str | None = None) -> dict[str, list[str]]:
+        """A few cells as columns of text: where they are along each dimension, then some of their other labels.
+
+        Those include the label `wanted`.
+        """
         places = dict(zip(self.dims, np.unravel_index(positions, self.shape) if self.dims else (), strict=True))
 
         def column(label: xr.Variable) -> list[str]:
@@ -168,6 +171,8 @@ class Cells:
         own = [dim for dim in self.dims if dim in self.along(dim)]
         others = [name for name, each in self.labels.items() if each.ndim and name not in own]
         others.sort(key=lambda name: (name not in _LEADING_LABELS, self.labels[name].dtype.kind not in "OUSTM", name))
+        if wanted in others[_MOST_OTHER_LABELS:]:
+            others[_MOST_OTHER_LABELS - 1] = wanted
         return {
             **{dim + _POSITION: list(map(str, places[dim])) for dim in self.dims if dim not in own},
             **{name: column(self.labels[name]) for name in [*own, *others[:_MOST_OTHER_LABELS]]},

@@ -15,6 +15,7 @@ from matplotlib.lines import Line2D
 
 from pipeline.core.boxes import Array, Box
 from pipeline.errors import SettingsError, listing
+from pipeline.labels.sample_labels import FROM_TABLE
 from pipeline.labels.selection import labels_for
 from pipeline.plots.cells import Cells, is_quantity, label_blocks, texts
 from pipeline.plots.rulers import Ruler
@@ -118,6 +119,8 @@ def colouring_of(cells: Cells, color: Any) -> Colouring:
 
 def natural_color(cells: Cells) -> str | None:
     """The label that most likely tells groups of samples apart, judging by its start; or else their dates."""
+    if joined := _joined_groups(cells):
+        return joined
     candidates = []
     for name, label in cells.labels.items():
         if label.ndim and not is_quantity(label):
@@ -126,6 +129,20 @@ def natural_color(cells: Cells) -> str | None:
                 candidates.append((count, name))
     dated = (name for name, label in cells.labels.items() if label.ndim and Ruler(name, label).is_time)
     return max(candidates)[1] if candidates else next(dated, None)
+
+
+def _joined_groups(cells: Cells) -> str | None:
+    """Of the columns of the setting `labels`, the one that best divides the samples into groups.
+
+    Words go before numbers. A column of fathers or families is mostly groups of one or two, so it does not count.
+    """
+    candidates = []
+    for name, label in cells.labels.items():
+        if label.ndim and FROM_TABLE in label.attrs:
+            sizes = pd.Series(next(label_blocks(label))[1]).value_counts().drop("", errors="ignore")
+            if 1 < len(sizes) <= (MOST_CODES if is_quantity(label) else MOST_CATEGORIES) and sizes.median() > 3:
+                candidates.append((not is_quantity(label), len(sizes), name))
+    return max(candidates)[2] if candidates else None
 
 
 def _census(label: xr.Variable, most: int | None) -> tuple[Counter[Any] | None, Array | None]:

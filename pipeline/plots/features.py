@@ -9,14 +9,14 @@ from matplotlib.axes import Axes
 from pipeline.core.boxes import Array
 from pipeline.errors import SettingsError, suggestion
 from pipeline.labels.selection import positions_of
-from pipeline.plots.cells import MOST_RANKED, Cells, label_blocks, texts
+from pipeline.plots.cells import MOST_RANKED, Cells, texts
 from pipeline.plots.curves import trace
+from pipeline.plots.genome import Genome
 from pipeline.plots.maps import draw_plane, plane_of
 from pipeline.plots.rulers import Ruler, geography
 from pipeline.plots.style import BLUE, DIVERGING, RED, colour_bar, literal, unprojected, zero_line
 
 Form = Literal["plane", "curve", "genome", "bars"]
-_MOST_CHROMOSOMES = 60
 
 
 def sliced(cells: Cells, row: int, at: Mapping[str, Any] | None) -> tuple[Cells, str]:
@@ -58,7 +58,7 @@ def form_of(cells: Cells, kind: str) -> Form:
     return "bars" if cells.along(cells.dims[0]) or cells.size <= MOST_RANKED else "curve"
 
 
-def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
+def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str, genome: Genome | None) -> None:
     form = form_of(cells, kind)
     if form == "plane":
         colours = draw_plane(ax, cells, row, kind == "images", cmap=DIVERGING)
@@ -71,7 +71,10 @@ def draw_loadings(ax: Axes, cells: Cells, row: int, kind: str) -> None:
         draw_bars(ax, cells.names(positions), values)
         ax.set_xlabel("Loading" if few else f"Loading (the largest {len(values)} of {cells.size:,})")
     else:
-        draw_curve(ax, cells, row, form)
+        if form == "genome" and genome:
+            genome.draw(unprojected(ax), row, genome.regions[row])
+        else:
+            draw_curve(ax, cells, row, form)
         zero_line(ax)
         ax.set_ylabel("Loading")
 
@@ -85,37 +88,9 @@ def draw_bars(ax: Axes, names: Sequence[str], values: Array) -> None:
 
 def draw_curve(ax: Axes, cells: Cells, row: int, form: Form) -> None:
     unprojected(ax)
-    ruler = Ruler(cells.dims[0]) if form == "genome" else Ruler.of(cells, cells.dims[0])
-    curves = trace(cells, ruler, [row])
-    if form == "genome" and curves.band:  # the counted allele is arbitrary, so a mean over variants says nothing
-        ax.fill_between(curves.places, *(each[0] for each in curves.band), color=BLUE, linewidth=0, rasterized=True)
-        ax.margins(x=0.01)
-    else:
-        curves.draw(ax, 0, BLUE)
-    ruler.dress(ax.xaxis)
-    if form == "genome":
-        _mark_chromosomes(ax, cells)
-
-
-def _mark_chromosomes(ax: Axes, cells: Cells) -> None:
-    label = cells.labels.get("chromosome")
-    if label is None:
+    if form == "genome" and (genome := Genome.of(cells)):
+        genome.draw(ax, row)
         return
-    starts: list[int] = []
-    names: list[str] = []
-    for box, values in label_blocks(label):
-        changes = np.flatnonzero(np.append(names[-1:] != texts(values[:1]), values[1:] != values[:-1]))
-        if len(starts) + len(changes) > _MOST_CHROMOSOMES:  # the variants are not sorted, or lie on many scaffolds
-            return
-        starts += (changes + box[0].start).tolist()
-        names += texts(values[changes])
-    edges = np.array([*starts, cells.size]) - 0.5
-    for start, stop in zip(edges[1::2], edges[2::2], strict=False):
-        ax.axvspan(start, stop, color="black", alpha=0.06, linewidth=0, zorder=0)
-    ticks: dict[float, str] = {}
-    for middle, name in zip((edges[:-1] + edges[1:]) / 2, names, strict=True):
-        if not ticks or middle - max(ticks) > 0.012 * (len(name) + 1) * cells.size:  # else the names would touch
-            ticks[middle] = literal(name, 8)
-    ax.set_xticks(list(ticks), list(ticks.values()), fontsize="small")
-    ax.tick_params(axis="x", length=0)
-    ax.set_xlabel("Chromosome")
+    ruler = Ruler.of(cells, cells.dims[0])
+    trace(cells, ruler, [row]).draw(ax, 0, BLUE)
+    ruler.dress(ax.xaxis)

@@ -14,6 +14,7 @@ from pipeline.labels.conforming import open_like
 from pipeline.labels.selection import label_text
 from pipeline.plots import Plots
 from pipeline.plots.colouring import natural_color
+from pipeline.plots.projected import Projected
 from pipeline.plots.rulers import along_samples
 from pipeline.plots.style import mode_title
 from pipeline.report import tables
@@ -26,15 +27,18 @@ _MOST_VARIABLES = 4  # pictured for each mode
 _CHEAP_CELLS = 50_000_000  # the most of the input that the report reads without being asked to
 
 
-def contents_of(result: Result, color: str | None, pictured_modes: int, original: str | bool) -> dict[str, Any]:
+def contents_of(
+    result: Result, color: str | None, pictured_modes: int, original: str | bool, projected: Projected | None
+) -> dict[str, Any]:
     plots, dataset = Plots(result), result.dataset
     has_scores = "scores" in dataset
-    samples = _samples(plots, color) if has_scores or color else []
+    color = color or (natural_color(plots._scores) if has_scores else None)
+    samples = _samples(plots, color, projected) if has_scores or color or projected else []
     comparison = _comparison(result, plots, original)
     scree = picture("Share of the variance in each mode", lambda ax: plots.scree(ax=ax), _HALF)
     lists = [tables.largest_loadings(plots._loadings)]  # each has a table for every mode
     if has_scores:
-        lists[:0] = tables.extreme_samples(plots._scores, dataset.attrs["n_samples"])
+        lists[:0] = tables.extreme_samples(plots._scores, dataset.attrs["n_samples"], color)
     modes = [
         (mode_title(result, row), _mode_pictures(result, plots, row + 1) if row < pictured_modes else [], own)
         for row, own in enumerate(zip(*lists, strict=True))
@@ -47,6 +51,7 @@ def contents_of(result: Result, color: str | None, pictured_modes: int, original
         "tolerance": f"{result.settings.tolerance:g}",
         "worst_error": f"{np.nanmax(errors):.1e}" if np.isfinite(errors).any() else "",
         "rotated": bool(result.method),
+        "regions": {row + 1: each for row, each in enumerate(plots._genome.regions if plots._genome else ()) if each},
         "scree": scree,
         "variances": tables.variances(result),
         "samples": samples,
@@ -58,14 +63,16 @@ def contents_of(result: Result, color: str | None, pictured_modes: int, original
     }
 
 
-def _samples(plots: Plots, color: str | None) -> list[Picture]:
-    color, count = color or natural_color(plots._scores), plots._scores.rows
-    if count == 1:
-        return [picture("Scores of mode 1", lambda ax: plots.scores(1, color=color, ax=ax), _HALF)]
+def _samples(plots: Plots, color: str | None, projected: Projected | None) -> list[Picture]:
+    count = plots._scores.rows
 
-    def plane(modes: tuple[int, int]) -> Picture:
-        text = f"Scores of modes {modes[0]} and {modes[1]}"
-        return picture(text, lambda ax: plots.scores(modes, color=color, ax=ax), _HALF)
+    def plane(modes: tuple[int, ...]) -> Picture:
+        text = f"Scores of mode{'s' * (len(modes) > 1)} {' and '.join(map(str, modes))}"
+        others = projected if projected and max(modes) <= projected.cells.rows else None
+        return picture(text, lambda ax: plots.scores(modes, color=color, projected=others, ax=ax), _HALF)
+
+    if count == 1:
+        return [plane((1,))]
 
     planes = [(1, 2)] + [(2, 3)] * (count == 3) + [(3, 4)] * (count > 3) + [(5, 6)] * (count > 5)
     arrows = 12 if sum(each.size for each in plots._loadings.values()) <= 100 else 8
@@ -113,7 +120,7 @@ def _comparison(result: Result, plots: Plots, original: str | bool) -> Picture |
 
 def _first_fitted(result: Result) -> int | dict[str, str] | None:
     """The first sample that was fitted. The input's own first one may have been left out by the selection."""
-    if not result.settings.select:
+    if not (result.settings.select or result.settings.exclude):
         return 0
     labels = result.labels(result.sample_dims)
     if not set(result.sample_dims) <= set(labels):

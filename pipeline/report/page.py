@@ -13,28 +13,32 @@ def write_report(
     *,
     color: str | None = None,
     labels: Location | None = None,
+    projected: Location | None = None,
     pictured_modes: int = 10,
     original: str | bool = True,
     overwrite: bool = False,
 ) -> None:
-    """`color` is a label of the samples, or a column of the table `labels`.
+    """`color` is a label of the samples, or a column of the table `labels`. `projected` is an output of `transform`.
 
     `original` is the path of data to show beside its reconstruction. True takes the fit's own input, if it is at hand.
     """
     jinja = require("jinja2", "plots")
     require("matplotlib", "plots")
+    from pipeline.plots.projected import Projected
     from pipeline.report.contents import contents_of
-    from pipeline.report.labels import with_label
+    from pipeline.report.labels import with_label, with_projected_label
 
     with storage_errors():
         _check_output(result, output, overwrite)
+        others = Projected.of(projected, result) if projected else None
         if labels and color:
             result = with_label(result, labels, color)
+            others = others and with_projected_label(others, labels, color)
         environment = jinja.Environment(
             autoescape=True, undefined=jinja.StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
         template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
-        page = template.render(contents_of(result, color, pictured_modes, original))
+        page = template.render(contents_of(result, color, pictured_modes, original, others))
         output.write(page.encode(errors="replace"))
 
 

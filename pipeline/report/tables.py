@@ -42,9 +42,10 @@ def variances(result: Result) -> Table:
     return Table("", list(columns), list(zip(*columns.values(), strict=True)))
 
 
-def extreme_samples(scores: Cells, count: int) -> list[list[Table]]:
+def extreme_samples(scores: Cells, count: int, color: str | None) -> list[list[Table]]:
     """A table of the highest scores for each mode, and then one of the lowest for each."""
-    rows = _labelled(scores, [end for each in scores.extremes for end in each], min(_LISTED, max(1, count // 2)))
+    most = min(_LISTED, max(1, count // 2))
+    rows = _labelled(scores, [end for each in scores.extremes for end in each], most, color)
     ends = (("Highest scores", rows[::2]), ("Lowest scores", rows[1::2]))
     return [[_table(caption, "Score", each) for each in by_mode] for caption, by_mode in ends]
 
@@ -59,9 +60,11 @@ def largest_loadings(loadings: Mapping[str, Cells]) -> list[Table]:
     return [_table("Largest loadings", "Loading", nlargest(_LISTED, rows, lambda row: abs(row[1]))) for rows in by_mode]
 
 
-def _labelled(cells: Cells, lists: Sequence[Ranking], most: int = _LISTED) -> list[list[_Row]]:
+def _labelled(
+    cells: Cells, lists: Sequence[Ranking], most: int = _LISTED, wanted: str | None = None
+) -> list[list[_Row]]:
     """The first entries of each list. All their labels are fetched together, so that each chunk is read once."""
-    columns = cells.describe(np.concatenate([each.positions[:most] for each in lists]))
+    columns = cells.describe(np.concatenate([each.positions[:most] for each in lists]), wanted)
     labels = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return [[(next(labels, {}), value) for value in each.values[:most]] for each in lists]
 
