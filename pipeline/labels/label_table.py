@@ -4,7 +4,6 @@ The reader of data tables cannot serve: it finds the delimiter and the header by
 """
 
 import csv
-import io
 import re
 import sys
 from collections import Counter
@@ -65,7 +64,7 @@ def _from_parquet(file: Location) -> pd.DataFrame:
         raise InputError(f"Cannot read the labels in {file}: there is no such file.")
     try:
         with storage_errors():
-            return pd.read_parquet(io.BytesIO(file.read()))
+            return pd.read_parquet(file.path, filesystem=file.fs)
     except ValueError as error:
         raise InputError(f"Cannot read the labels in {file}: {error}") from None
 

@@ -23,7 +23,7 @@ MOST_POINTS = 50_000
 _MOST_SHADED = 60  # chromosomes; more are the scaffolds of a draft assembly
 _VALUES_AT_ONCE = 8_000_000
 _ENRICHMENT = 3  # a region's variants hold this many times their even share of a mode, or more
-_DOMINANT = 0.2  # of a mode's squared loadings
+_DOMINANT = 0.1  # of a mode's squared loadings
 _CHANCE = 1e-4  # that a mode of noise is flagged
 
 
@@ -119,7 +119,8 @@ class Genome:
             ends = np.add((region.first, region.last), shifts[self.names.index(region.chromosome)])
             name = f"{literal(region)} holds {region.share:.0%}"
             ax.axvspan(*ends, color=RED, alpha=0.25, linewidth=3, zorder=0, label=name)
-            ax.legend(loc="lower right" if ends[0] < edges[-1] / 2 else "lower left", fontsize="small")
+            side = "upper" if np.nanmax(values) > -np.nanmin(values) else "lower"  # beside the peak, there is room
+            ax.legend(loc=f"{side} {'right' if ends[0] < edges[-1] / 2 else 'left'}", fontsize="small")
         ax.set_xlim(edges[0], edges[-1])
         self._dress(ax)
 

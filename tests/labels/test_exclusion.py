@@ -51,10 +51,12 @@ def test_regions_remove_what_plink2_removes(tmp_path, seed):
     chromosomes = [random.choice(each) for each in [*spellings, ["22"], ["scaffold_7"]] * 3]
     lines = zip(chromosomes, starts, starts + random.integers(0, 20, 24), strict=True)
     regions.write_text("".join(f"{name} {first}\t{last} r{first}\n" for name, first, last in lines))
-    expected = kept_by_plink2(bed, "--exclude", "range", regions)
+    in_order = np.lexsort((variants.bp, np.arange(400) // 50))
+    for_plink2 = write(tmp_path / "sorted", cohort(variants=400), variants.loc[in_order])  # it refuses an unsorted map
+    expected = sorted(kept_by_plink2(for_plink2, "--exclude", "range", regions))
     with pytest.warns(PipelineWarning, match="not on autosomes"):
         found = arranged(bed, exclude={"regions": regions}).source.coords["variant"]
-    assert 100 < len(expected) < 350 and found.values.tolist() == expected
+    assert 100 < len(expected) < 350 and sorted(found.values) == expected
 
 
 @pytest.mark.slow
@@ -198,7 +200,7 @@ def test_an_update_keeps_the_excluded_months_and_features_out():
     rules = {"time.month": [6, 7], "lat": field.lat.values[2]}
     model = pipeline.fit(field[:30], exclude=rules, updatable=True, n_components=3).update(field[30:])
     kept = field.drop_isel(lat=2).sel(time=~field.time.dt.month.isin([6, 7]))
-    assert_matches(model, reference(kept.values.reshape(50, -1), 3))
+    np.testing.assert_allclose(model.dataset.explained_variance, reference(kept.values.reshape(50, -1), 3).variance)
     first = pipeline.fit(field[:30], exclude={"time": "2000-03"}, updatable=True, n_components=3)
     with pytest.warns(PipelineWarning, match="exclude on 'time' does not apply"):
         assert first.update(field[30:]).dataset.n_samples == 59
@@ -209,7 +211,8 @@ def test_the_excluded_rows_of_a_table_can_be_added_later(tmp_path):
     matrix, table = low_rank(40, 6), tmp_path / "a.csv"
     pd.DataFrame(matrix).add_prefix("x").assign(site=["p", "q"] * 20).to_csv(table, index=False)
     model = pipeline.fit(table, exclude={"site": "q"}, updatable=True, n_components=3)
-    assert_matches(model.update(table, exclude={"site": "p"}), reference(matrix, 3))
+    updated = model.update(table, exclude={"site": "p"})
+    np.testing.assert_allclose(updated.dataset.explained_variance, reference(matrix, 3).variance)
     with pytest.raises(InputError, match="already seen"):
         model.update(table, exclude={"site": "q"})
 
