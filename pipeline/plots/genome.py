@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -120,7 +120,8 @@ class Genome:
             name = f"{literal(region)} holds {region.share:.0%}"
             ax.axvspan(*ends, color=RED, alpha=0.25, linewidth=3, zorder=0, label=name)
             side = "upper" if np.nanmax(values) > -np.nanmin(values) else "lower"  # beside the peak, there is room
-            ax.legend(loc=f"{side} {'right' if ends[0] < edges[-1] / 2 else 'left'}", fontsize="small")
+            corner: Any = f"{side} {'right' if ends[0] < edges[-1] / 2 else 'left'}"
+            ax.legend(loc=corner, fontsize="small")
         ax.set_xlim(edges[0], edges[-1])
         self._dress(ax)
 

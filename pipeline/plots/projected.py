@@ -99,7 +99,7 @@ class Projected:
         style: dict[str, Any] = {"s": size, "edgecolors": _EDGE, "linewidths": size / 45, "zorder": 3}
         style["rasterized"] = self.cells.size > 2000
         if len(rows) == 1:  # a row of markers above the histogram
-            points = np.vstack([points, np.full(len(known), ax.get_ylim()[1])])
+            points = np.vstack([points, np.full(self.cells.size, ax.get_ylim()[1])])
         for marker in pd.unique(markers):
             own = known & (markers == marker)
             ax.scatter(*points[:, own], color=colours[own], marker=marker, **style)

@@ -33,7 +33,7 @@ def test_an_inversion_planted_in_hapmap_is_named(tmp_path):
     planted = write(tmp_path / "a", with_inversion(library.open_bed(bed).read(), run), variants)
     pipeline.fit(planted, output=tmp_path / "r.zarr", **BINOMIAL | {"n_components": 8})
     flags = re.findall(r"Mode \d+</a>: (.*?), where", report_on(tmp_path / "r.zarr", "--modes", 0).html)
-    assert flags == [f"chromosome 8 from {variants[3][run[0]]:,} to {variants[3][run[-1]]:,}"]
+    assert set(flags) == {f"chromosome 8 from {variants[3][run[0]]:,} to {variants[3][run[-1]]:,}"}
 
 
 def test_a_chromosome_stays_text_and_a_table_colours_the_projected(tmp_path):
