@@ -22,10 +22,10 @@ class Linkage:
         new = slice(len(lines) - len(firsts), None)
         count, own, other = present[new] @ present.T, values[new] @ present.T, present[new] @ values.T
         covariance = count * (values[new] @ values.T) - own * other
-        own_spread = count * (values[new] ** 2 @ present.T) - own**2
-        other_spread = count * (present[new] @ (values**2).T) - other**2
-        places = np.arange(len(lines))
-        within = (places >= firsts[:, None]) & (places < places[new, None]) & (own_spread > 0) & (other_spread > 0)
+        own_size, other_size = count * (values[new] ** 2 @ present.T), count * (present[new] @ (values**2).T)
+        own_spread, other_spread, places = own_size - own**2, other_size - other**2, np.arange(len(lines))
+        within = (places >= firsts[:, None]) & (places < places[new, None])
+        within &= (own_spread > 1e-12 * own_size) & (other_spread > 1e-12 * other_size)  # or else it is only rounding
         clashes: Array = within & (covariance**2 > r2 * (own_spread * other_spread))
         return clashes
 

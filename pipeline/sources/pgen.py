@@ -37,7 +37,7 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
     pgen, pvar, psam = files = tuple(_first_of(stem, each) for each in endings)
     records = read_index(pgen.path)
     variants = _table(pvar, _VARIANT_COLUMNS, (), _bim_columns)
-    people = _table(psam, ("IID",), ("FID", "SID"), lambda count: ["FID", "IID"])
+    people = _table(psam, ("IID",), ("FID", "SID", "PAT", "MAT"), lambda count: ["FID", "IID", "PAT", "MAT"][:count])
     shape = (len(records.types), records.samples)
     for file, listed, held, what in zip(
         (pvar, psam), (variants["ID"], people["IID"]), shape, ("variants", "samples"), strict=True
@@ -55,7 +55,7 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
             "to another file."
         )
     names, families = people["IID"], people.get("FID")
-    if "SID" in people and pd.DataFrame(people).drop(columns="SID").duplicated().any():
+    if "SID" in people and pd.DataFrame(people).filter(["FID", "IID"]).duplicated().any():
         names = names + "_" + people["SID"]  # several samples of one person
     names, notes = genotypes.sample_names(families, names, psam)
     several = alleles if alleles.max() > 2 else None
@@ -75,6 +75,8 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
         counted_allele=variants["ALT"],
         other_allele=variants["REF"],
     )
+    if {"PAT", "MAT"} <= people.keys():
+        coords |= genotypes.founders(people["PAT"], people["MAT"])
     dims, chunks = (genotypes.VARIANT, genotypes.SAMPLE), Grid.regular(shape, (1, shape[1]))
     field = Field(genotypes.NAME, dims, chunks, dtype, reader)
     return Source(str(pgen), {genotypes.NAME: field}, coords, files=files, notes=notes)
