@@ -41,8 +41,9 @@ class Model:
     def transform(self, new_data: Any, **settings: Any) -> xr.DataArray | str:
         """The scores of new samples: lazy, or written first if `output` is given.
 
-        If `output` is a table (.csv, .tsv or .parquet), its path is returned instead.
-        Takes `variables`, `select`, `missing`, `anomalies`, `base_period` and the resource settings.
+        If `output` is a table (.csv, .tsv, .parquet or .eigenvec), its path is returned instead.
+        Takes `variables`, `select`, `missing`, `anomalies`, `base_period`, `correct_shrinkage` and the
+        resource settings.
         """
         request = declared.parse({**settings, "input": new_data}, declared.TRANSFORM, declared.ZARR + declared.TABLES)
         command = Transform(request, self._result)
@@ -155,6 +156,7 @@ class Model:
     ) -> None:
         """Write the scores or the loadings as a table: CSV, TSV or Parquet, by the path's suffix.
 
+        A path that ends in .eigenvec gets the scores as plink2 writes them, with a .eigenval beside it.
         Takes `overwrite` and the other resource settings.
         """
         Export(

@@ -223,18 +223,23 @@ class Resources(_Strict):
 class Settings(Resources, Mathematics):
     input: Any = Field(None, repr=False, description="Path, glob or URL of the data.")
     output: PathText = Field(None, repr=False, description="Path or URL of the result.")
+    correct_shrinkage: bool = Field(
+        False, description="Undo the pull towards 0 of new samples, where features outnumber the fitted samples."
+    )
 
 
 RESOURCES = tuple(name for name in Resources.model_fields if name != "device")  # only a fit can use a GPU
 READING = ("header", "delimiter", "decimal", "encoding", "transpose")  # how a table is written
-TRANSFORM = ("variables", "select", *READING, "missing", "anomalies", "base_period", *RESOURCES)
+TRANSFORM = ("variables", "select", *READING, "missing", "anomalies", "base_period", "correct_shrinkage", *RESOURCES)
 UPDATE = ("variables", "select", *READING, "scores", "device", *RESOURCES)
 CONVERT = ("variables", "sample_dims", "select", *READING, *RESOURCES)
 
-ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet")
+EIGENVEC, EIGENVAL = ".eigenvec", ".eigenval"
+ZARR, TABLES = (".zarr",), (".csv", ".tsv", ".parquet", EIGENVEC)
 # A Zarr folder of such a name would mislead, and with overwrite it would replace a table that was meant as an input.
 _FILE_SUFFIXES = (
     *TABLES,
+    EIGENVAL,
     *(".nc", ".nc3", ".nc4", ".cdf", ".netcdf", ".h5", ".hdf5", ".h5ad", ".npy", ".npz", ".pkl"),
     *(".txt", ".tab", ".pq", ".xlsx", ".json", ".html", ".zip", ".gz", ".zst"),
 )

@@ -198,6 +198,14 @@ def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
     for found in [scores, *([dataset.scores] if settings["scores"] else [])]:
         np.testing.assert_allclose(found / spread, expected, atol=5e-3)
 
+    if seed % 4 == 1:  # each mode is stretched by one factor
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*were in the fit", pipeline.PipelineWarning)
+            corrected = model.transform(data, select=settings["select"], correct_shrinkage=True).values
+        gain = np.nansum(corrected * scores, axis=0) / np.nansum(scores**2, axis=0)
+        assert (gain > 1 - 1e-6).all()
+        np.testing.assert_allclose(corrected / gain / spread, expected, atol=5e-3)
+
     rebuilt = model.reconstruct(scores).transpose(*scores.dims[:1], ...).values[plain.rows][:, plain.columns]
     rebuilt, used = np.log1p(rebuilt) if settings["log1p"] else rebuilt, plain.weights > 0
     np.testing.assert_allclose(rebuilt[:, used], plain.undone(plain.scores)[:, used], atol=5e-3 * np.nanstd(rebuilt))

@@ -46,7 +46,7 @@ def reconstruction_error(result: Result, modes: int | None, settings: Settings) 
         source = unchanged_input(result, settings).source
     else:
         source = readable(open_like(result, settings), settings)
-    scoring = scoring_of(source, result, settings, count)
+    scoring = scoring_of(source, result, settings, count, only_live=True)
     scoring = replace(scoring, projector=ErrorProjector(scoring.projector))
     errors = lazy_scores(scoring, settings.memory_limit)[..., 0]
     labels = xr.Coordinates({name: each for name, each in scoring.labels.items() if name != MODE}, indexes={})

@@ -169,7 +169,7 @@ def convert(inputs: tuple[str, ...], output: str, **options: Any) -> None:
 @click.option("--what", type=click.Choice(["scores", "loadings"]), default="scores", help="Default: scores.")
 @settings_options(settings.RESOURCES)
 def export(result: str, output: str, what: Any, **options: Any) -> None:
-    """Write the scores or loadings of RESULT as a table: .csv, .tsv or .parquet."""
+    """Write the scores or loadings of RESULT as a table: .csv, .tsv, .parquet or plink2's .eigenvec."""
     values = given(options)
     load(result, values).export(output, what, **values)
     say(f"Wrote {output}")

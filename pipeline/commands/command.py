@@ -70,8 +70,9 @@ class Command(ABC, Generic[Outcome]):
         arguments = {k: v.dataset.attrs["id"] if isinstance(v, Result) else v for k, v in self._arguments().items()}
         # In a transform, a setting that is not given means that of the fit, and not its default.
         given = sorted(settings.model_fields_set & Mathematics.model_fields.keys()) if arguments else []
+        deciding = settings.saved() | {"correct_shrinkage": settings.correct_shrinkage}
         try:
-            text = json.dumps([type(self).__name__, settings.saved(), given, arguments], default=_number)
+            text = json.dumps([type(self).__name__, deciding, given, arguments], default=_number)
         except TypeError:
             return None
         return records.digest((text, digest_of(settings.weights)))

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from pipeline.commands.command import OnResult, Written
 from pipeline.commands.session import Session
+from pipeline.commands.tables.eigenvec import Eigenvec, eigenval, is_eigenvec
 from pipeline.commands.tables.sheets import Sheet
 from pipeline.commands.tables.table_output import TableOutput
-from pipeline.commands.tables.writing import SUFFIXES, disk_bytes, is_table, writing_footprint
+from pipeline.commands.tables.writing import disk_bytes, is_table, writing_footprint
 from pipeline.core.names import MODE
 from pipeline.errors import InputError, SettingsError
 from pipeline.runtime.datasets import Output
+from pipeline.settings import TABLES
+from pipeline.store.publish import eigenval_of
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,16 @@ class Export(OnResult):
         if self.what == "scores" and "scores" not in self.result.dataset:
             raise InputError("This result holds no scores, since it was fitted with scores: false. Use transform.")
         if not is_table(self.settings.output):
-            suffixes = ", ".join(SUFFIXES)
+            suffixes = ", ".join(TABLES)
             raise SettingsError(f"The {self.what} are written as a table. Give an output that ends in {suffixes}.")
+        if self.what != "scores" and is_eigenvec(self.settings.output):
+            raise SettingsError("A .eigenvec holds scores. Write the loadings to a .tsv.")
 
     def _sheets(self) -> list[Sheet]:
         result, several = self.result, len(self.result.variables) > 1
         if self.what == "scores":
-            return [Sheet.of(result.field("scores"), result.labels((*result.sample_dims, MODE)))]
+            scores = result.field("scores"), result.labels((*result.sample_dims, MODE))
+            return [Eigenvec.like(result, *scores) if is_eigenvec(self.settings.output) else Sheet.of(*scores)]
         return [
             Sheet.of(
                 result.field("components", name), result.labels((*result.feature_dims(name), MODE)), name * several
@@ -39,7 +45,11 @@ class Export(OnResult):
     def write(self, session: Session) -> Output:
         sheets = self._sheets()
         scratch, size = disk_bytes(sheets, session.workspace)
+        if with_eigenval := is_eigenvec(self.settings.output):
+            session.workspace.check_eigenval_free()
         session.start("This export", [writing_footprint(sheets)], size, scratch)
+        if with_eigenval:
+            eigenval_of(session.workspace.staged).write(eigenval(self.result))
         output = TableOutput(session.workspace, session.runtime, sheets)
         output.describe({}, {})
         return output

@@ -54,6 +54,8 @@ def problem_of(
 ) -> Problem:
     if settings.missing == "project":
         raise SettingsError("missing: project is for transform, since it needs the modes. Fit with mean or iterate.")
+    if settings.correct_shrinkage:
+        raise SettingsError("correct_shrinkage is for transform, since only samples that were not fitted shrink.")
     check_names(data)
     fitted = [parent.field(WEIGHT, variable) for variable in parent.variables] if parent else []
     # A cluster's workers share the client's temporary folder only by luck.

@@ -46,7 +46,7 @@ def seen_after(parent: Result | None, data: Data, session: Session, rules: Mappi
         if _stamp(session) and mark in map(tuple, seen.inputs):
             raise InputError(f"The model already holds the samples of {source.name}.")
         return seen._replace(inputs=[*seen.inputs, mark])
-    hashes = {dim: _hashes(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
+    hashes = {dim: hashes_of(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
     for batch in seen.batches:
         shared = {dim: np.isin(hashes[dim], seen.hashes[slice(*batch[dim])]) for dim in dims if dim in batch}
         if shared and all(each.any() for each in shared.values()):
@@ -91,7 +91,7 @@ def _labels(data: Data, dim: str) -> list[xr.Variable]:
     return [data.source.coords[name] for name in names if name in data.source.coords]
 
 
-def _hashes(levels: list[xr.Variable], size: int) -> Array:
+def hashes_of(levels: list[xr.Variable], size: int) -> Array:
     def comparable(labels: xr.Variable) -> Array:
         values = labels.to_numpy()
         if values.dtype.kind == "O" and getattr(values[0], "calendar", None) in _REAL_CALENDARS:

@@ -44,9 +44,11 @@ class Scoring:
         return {"multi_indexes": json.dumps(dict(self.data.source.multi_indexes))}
 
 
-def scoring_of(source: Source, result: Result, settings: Settings, modes: int | None = None) -> Scoring:
-    """`modes` keeps only so many leading modes, which must be principal ones."""
-    conformed = conform(source, result, settings)
+def scoring_of(
+    source: Source, result: Result, settings: Settings, modes: int | None = None, only_live: bool = False
+) -> Scoring:
+    """`modes` keeps only so many leading modes, which must be principal ones. `only_live` is that of `conform`."""
+    conformed = conform(source, result, settings, only_live)
     data, fitted = conformed.data, result.settings
     check_names(data)
     missing = settings.missing if "missing" in settings.model_fields_set else fitted.missing
@@ -76,7 +78,7 @@ def scoring_of(source: Source, result: Result, settings: Settings, modes: int | 
         np.float32 if single and recipe.design is None and variance[0] < 1e4 * variance[-1] else np.float64
     )
     projector = Projector(data, models, recipe, dtype, shrinkage, conformed.flipped)
-    if conformed.present:
+    if conformed.lacks_some:
         slices = (model.read(box) for model in models for _, box in model.runs(whole(model.shape)))
         projector.absent_gram = np.eye(len(variance)) - sum(each.components.T @ each.components for each in slices)
     labels = {MODE: result.dataset[MODE].variable.compute()[leading], **data.labels(data.layout.sample_dims)}

@@ -12,6 +12,8 @@ from pipeline.commands.command import DatasetCommand, OnResult, Written
 from pipeline.commands.lazy_scores import lazy_scores
 from pipeline.commands.scoring import Scoring, remove_climatology, scoring_of
 from pipeline.commands.session import Session, readable
+from pipeline.commands.shrinkage import treat_shrinkage
+from pipeline.commands.tables.eigenvec import Eigenvec, is_eigenvec
 from pipeline.commands.tables.sheets import Sheet
 from pipeline.commands.tables.table_output import TableOutput
 from pipeline.commands.tables.writing import disk_bytes, is_table, writing_footprint
@@ -34,8 +36,13 @@ class Transform(OnResult, DatasetCommand):
     def source(self) -> Source:
         return open_like(self.result, self.settings)
 
+    def _scoring(self, source: Source) -> Scoring:
+        scoring = scoring_of(source, self.result, self.settings, only_live=True)
+        treat_shrinkage(scoring, self.result, self.settings)
+        return scoring
+
     def lazily(self) -> xr.DataArray:
-        scoring = scoring_of(readable(self.source(), self.settings), self.result, self.settings)
+        scoring = self._scoring(readable(self.source(), self.settings))
         scores = scoring.dims, lazy_scores(scoring, self.settings.memory_limit), scoring.attrs
         coords = xr.Coordinates(scoring.labels, indexes={})
         return for_users(xr.Dataset({"scores": scores}, coords, scoring.dataset_attrs))["scores"]
@@ -45,13 +52,9 @@ class Transform(OnResult, DatasetCommand):
         return str(written) if is_table(self.settings.output) else super().opened(written)["scores"]
 
     def write(self, session: Session) -> Output:
-        scoring, workspace, runtime = (
-            scoring_of(session.source, self.result, self.settings),
-            session.workspace,
-            session.runtime,
-        )
+        scoring, workspace, runtime = self._scoring(session.source), session.workspace, session.runtime
         layout, projector = scoring.data.layout, scoring.projector
-        sheets = [_sheet(scoring)] if is_table(self.settings.output) else []
+        sheets = [self._sheet(scoring)] if is_table(self.settings.output) else []
         ways = list(_ways(scoring, session, sheets))
         smallest = min(ways, key=lambda way: memory.peak(way.footprints, 1, runtime.budget))
         way = next((way for way in ways if memory.threads_within(way.footprints, runtime.budget)), smallest)
@@ -70,12 +73,13 @@ class Transform(OnResult, DatasetCommand):
         output.describe(scoring.dataset_attrs, scoring.labels)
         return output
 
-
-def _sheet(scoring: Scoring) -> Sheet:
-    """The table to be, with zeros that take no memory in place of the scores."""
-    shape = (*scoring.data.layout.sample_shape, scoring.projector.modes)
-    scores = xr.Variable(scoring.dims, np.broadcast_to(scoring.dtype.type(0), shape))
-    return Sheet.of(field_of("scores", scores), scoring.labels)
+    def _sheet(self, scoring: Scoring) -> Sheet:
+        """The table to be, with zeros that take no memory in place of the scores."""
+        shape = (*scoring.data.layout.sample_shape, scoring.projector.modes)
+        scores = field_of("scores", xr.Variable(scoring.dims, np.broadcast_to(scoring.dtype.type(0), shape)))
+        if is_eigenvec(self.settings.output):
+            return Eigenvec.like(self.result, scores, scoring.labels)
+        return Sheet.of(scores, scoring.labels)
 
 
 class _Way(NamedTuple):

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xarray as xr
 
-from pipeline.core.boxes import Array, Positions, compact
+from pipeline.core.boxes import Array, Positions, compact, whole
+from pipeline.core.names import MEAN
 from pipeline.errors import InputError, SettingsError, listing, suggestion
 from pipeline.labels import likeness, variants
 from pipeline.labels.layout import Data, Layout
@@ -33,6 +35,7 @@ class Conformed:
     # Only genotypes may match in part. Both are along the fitted variants that are present.
     present: Mapping[str, Positions] | None = None
     flipped: Array | None = None  # the other allele is counted
+    lacks_some: bool = False  # of the variants that were looked for
 
 
 def open_like(result: Result, settings: Settings) -> Source:
@@ -44,17 +47,20 @@ def open_like(result: Result, settings: Settings) -> Source:
     return open_input(settings, result.settings, sample_dims=result.sample_dims, features=columns)
 
 
-def conform(source: Source, result: Result, settings: Settings) -> Conformed:
+def conform(source: Source, result: Result, settings: Settings, only_live: bool = False) -> Conformed:
+    """With `only_live`, variants that took no part in the fit are neither needed nor read."""
     source = select(source, settings.select)
     source = _replay_selection(source, result, settings.select or {})
     source = with_one_experiment(source, result.dims)
     _check_colour(source, result)
     source = _as_fitted_variables(source, result, settings.variables)
     dims = dict.fromkeys(dim for variable in result.variables for dim in result.feature_dims(variable))
-    present, flipped, pairings = None, None, {}
+    present, flipped, lacks_some, pairings = None, None, False, {}
     for dim in dims:
         if dim == VARIANT and all(key in source.coords and key in result.dataset.coords for key in variants.LABELS):
-            matches = variants.match_variants(result.dataset.coords.variables, source.coords, source.name)
+            wanted = _live_variants(result) if only_live else np.ones(result.dataset.sizes[dim], bool)
+            matches = variants.match_variants(result.dataset.coords.variables, source.coords, source.name, wanted)
+            lacks_some = len(matches.fitted) < int(wanted.sum())
             source = source.isel({dim: compact(matches.offered)})
             held = variants.WORK_BYTES * result.dataset.sizes[dim]
             source = replace(source, fields={name: beside(each, held) for name, each in source.fields.items()})
@@ -76,7 +82,14 @@ def conform(source: Source, result: Result, settings: Settings) -> Conformed:
     layout = Layout(samples, tuple(fields))
     if layout.n_samples == 0:
         raise InputError(f"There are no samples in {source.name}.")
-    return Conformed(Data(source, layout), present, flipped)
+    return Conformed(Data(source, layout), present, flipped, lacks_some)
+
+
+def _live_variants(result: Result) -> Array:
+    live = np.zeros(result.dataset.sizes[VARIANT], bool)
+    for mean in (result.field(MEAN, variable) for variable in result.variables):
+        live |= ~np.isnan(mean.read(whole(mean.shape))) if mean.dims == (VARIANT,) else True
+    return live
 
 
 def _replay_selection(source: Source, result: Result, given: Mapping[str, Any]) -> Source:

@@ -81,11 +81,16 @@ class _Variants:
         return np.array([self.agree(old, *each) for each in (written, written[::-1], opposite, opposite[::-1])])
 
 
-def match_variants(fitted: Mapping[Any, xr.Variable], offered: Mapping[Any, xr.Variable], name: str) -> Matches:
-    """A variant counts as absent unless it is certain which variant it is, and which of its alleles is counted."""
+def match_variants(
+    fitted: Mapping[Any, xr.Variable], offered: Mapping[Any, xr.Variable], name: str, wanted: Array
+) -> Matches:
+    """A variant counts as absent unless it is certain which variant it is, and which of its alleles is counted.
+
+    `wanted` masks the fitted variants to find. The others still help to tell variants and strands apart.
+    """
     count = fitted[VARIANT].size
     if all(np.array_equal(fitted[key].to_numpy(), offered[key].to_numpy()) for key in LABELS):
-        return Matches(np.arange(count), np.arange(count), np.zeros(count, bool))
+        return Matches(np.flatnonzero(wanted), np.flatnonzero(wanted), np.zeros(wanted.sum(), bool))
     table = _Variants(fitted, offered)
     old, new = _partners(table)
     same, swapped, opposite_same, opposite_swapped = table.readings(old, new)
@@ -106,8 +111,9 @@ def match_variants(fitted: Mapping[Any, xr.Variable], offered: Mapping[Any, xr.V
         is_a_site = table.id_texts[ids].str.fullmatch(_ONLY_A_SITE)
         other_indel[other_indel] = (ids < 0) | (ids != table.ids[new[other_indel]]) | is_a_site
 
-    used = (as_written | strands_differ) & ~ambiguous & ~other_indel
-    unexplained = table.ids[:count].copy()
+    ambiguous, other_indel = ambiguous & wanted[old], other_indel & wanted[old]
+    used = (as_written | strands_differ) & ~ambiguous & ~other_indel & wanted[old]
+    unexplained = np.where(wanted, table.ids[:count], _UNKNOWN)
     unexplained[old[used | ambiguous | other_indel]] = _UNKNOWN
     counts = {
         "count the other allele, and are used as 2 − count": flipped & used,
@@ -119,7 +125,7 @@ def match_variants(fitted: Mapping[Any, xr.Variable], offered: Mapping[Any, xr.V
         ),
     }
     details = "".join(f" {each.sum():,} {text}." for text, each in counts.items() if each.any())
-    _report(name, count, int(used.sum()), details, bool(ambiguous.any()))
+    _report(name, int(wanted.sum()), int(used.sum()), details, bool(ambiguous.any()))
     return Matches(old[used], new[used] - count, flipped[used])
 
 

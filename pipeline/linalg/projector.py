@@ -19,6 +19,7 @@ from pipeline.prepare.step import Known
 from pipeline.runtime.jobs import Scan
 
 _TILE_WORK = 60_000_000
+_GATHERED_CELLS = 250_000
 
 
 class _Slice(NamedTuple):
@@ -54,6 +55,7 @@ class Projector:
         self.takes_sparse = recipe.keeps_sparse and flipped is None
         self.folds_tail = not self.fills  # into the directions, which spares a sweep of each tile
         self.absent_gram = np.zeros((self.modes, self.modes))  # over fitted features that the data lacks
+        self.gain = np.ones(self.modes)  # multiplies the principal scores
         self.holds_model = False
         self._slices: dict[tuple[int, str], _Slice] = {}
 
@@ -116,8 +118,8 @@ class Projector:
             if self.fills:
                 holes = np.broadcast_to(holes, tile.values.shape)
                 tile.values[holes] = 0
-                overlap = filling.overlap_in_gaps(holes, model.directions, model.directions)
-                sums[:, modes + 3 : modes + 3 + modes**2] += overlap.reshape(len(sums), -1)
+                counts = np.broadcast_to(absent, len(sums))
+                _add_gram_over_gaps(sums[:, modes + 3 : modes + 3 + modes**2], holes, counts, model.directions)
         sums[:, :modes] += tile.operand(self.dtype) @ model.directions + model.offset
 
     def merge(self, first: Array, second: Array) -> Array:
@@ -166,8 +168,23 @@ class Projector:
             scores = np.linalg.solve(system, scores[:, :, None])[:, :, 0]
         elif self.absent_gram.any():
             scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
+        scores *= self.gain
         unmixing = self.models[0].unmixing
         return scores if unmixing is None else scores @ unmixing.T
+
+
+def _add_gram_over_gaps(grams: Array, holes: Array, counts: Array, directions: Array) -> None:
+    """Only the directions at the gaps are touched, so a few gaps cost little.
+
+    Samples with like counts of gaps are padded to one length, and multiplied at once.
+    """
+    modes, waiting = directions.shape[1], np.argsort(-counts)[: np.count_nonzero(counts)]
+    while len(waiting):
+        most = counts[waiting[0]]
+        some, waiting = np.split(waiting, [max(1, _GATHERED_CELLS // (modes * max(most, modes)))])
+        gathered = np.zeros((len(some), most, modes))
+        gathered[np.arange(most) < counts[some, None]] = directions[np.flatnonzero(holes[some]) % len(directions)]
+        grams[some] += (gathered.transpose(0, 2, 1) @ gathered).reshape(len(some), -1)
 
 
 def warn_if_pulled_in(count: int) -> None:

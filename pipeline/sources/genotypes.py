@@ -16,6 +16,7 @@ from pipeline.sources.source import Field, Reader, Request, Source
 
 NAME, SAMPLE, VARIANT, FAMILY = "genotype", "sample", "variant", "family"
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"
+JOINED = "in_sample_id"  # an attribute of the families: 1 if the samples are named FID_IID
 _LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
 _NOT_AUTOSOMES = ("X", "Y", "MT")
 _OTHER_NAMES = {"XY": "X", "PAR1": "X", "PAR2": "X", "M": "MT"}  # the regions that X shares with Y have X's positions

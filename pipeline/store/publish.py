@@ -3,16 +3,18 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline.core.location import Location
 from pipeline.errors import SettingsError, StorageError
+from pipeline.settings import EIGENVAL, EIGENVEC, TABLES
 from pipeline.store.durability import flush, flush_all
 from pipeline.store.group import WRITER
 
 _ROOT = "zarr.json"
 PARTS_MARKER = "_pca-pipeline"  # an empty file, written last, that marks a folder of Parquet parts as whole
-_TABLE_SUFFIXES = (".csv", ".tsv", ".parquet")
+_TABLE_SUFFIXES = (*TABLES, EIGENVAL)
 _COPIES_AT_ONCE = 256
 _ZARR_DRAFT = re.compile(r".*\.[0-9a-f]{32}\.(partial|draft)")
 
@@ -78,8 +80,26 @@ def seal(staged: Location) -> None:
         flush_all(paths)
 
 
+def eigenval_of(place: Location) -> Location:
+    """The file that goes with a .eigenvec, whether that is staged or in place."""
+    return replace(place, url=(place.url[: -len(EIGENVEC)] if place.suffix == EIGENVEC else place.url) + EIGENVAL)
+
+
 def publish(staged: Location, output: Location, names: Collection[str], check_lock: Callable[[], None]) -> None:
     """Safe to run again after a kill at any point. `names` lists the top level of the old result and of the new."""
+    new, target = eigenval_of(staged), eigenval_of(output)
+    if not new.exists():
+        _move(staged, output, names, check_lock)
+        return
+    # Two files cannot be swapped at once. The old .eigenval goes first, so that it never lies beside the new .eigenvec.
+    check_free(target, overwrite=True)
+    check_lock()
+    target.remove()
+    _move(staged, output, names, check_lock)
+    _move(new, target, (), check_lock)
+
+
+def _move(staged: Location, output: Location, names: Collection[str], check_lock: Callable[[], None]) -> None:
     root = _root_of(staged)
     if root is None and not _is_file(staged):  # already moved
         return

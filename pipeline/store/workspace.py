@@ -31,7 +31,7 @@ from pipeline.settings import Settings
 from pipeline.store import durability
 from pipeline.store.checkpoints import Checkpoints
 from pipeline.store.lock import LOCK, Lock
-from pipeline.store.publish import check_free, check_place, is_result, publish, seal
+from pipeline.store.publish import check_free, check_place, eigenval_of, is_result, publish, seal
 from pipeline.store.spool import ScratchLostError
 
 _PUBLISHING, _EFFORT = "publishing", "effort"
@@ -160,12 +160,19 @@ class Workspace:
                 )
         return None
 
+    def check_eigenval_free(self) -> None:
+        assert self.output is not None
+        check_free(eigenval_of(self.output), self.overwrite)
+
     def publish(self) -> Location:
         assert self.output is not None
         self._background.close()
         self.check_lock()
         check_free(self.output, self.overwrite)  # it may have appeared during the run
         seal(self.staged)
+        if eigenval_of(self.staged).exists():
+            self.check_eigenval_free()
+            seal(eigenval_of(self.staged))
         names = [*self.output.children(), *self.staged.children()]
         self._publishing.write(json.dumps({"key": self.key, "effort": self._effort, "names": names}).encode())
         if self._home.is_local:

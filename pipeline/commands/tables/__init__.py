@@ -1,1 +1,1 @@
-"""Scores and loadings as CSV, TSV or Parquet, for people who go on in R, SQL or a spreadsheet."""
+"""Scores and loadings as CSV, TSV, Parquet or .eigenvec, for people who go on in R, SQL, PLINK or a spreadsheet."""
