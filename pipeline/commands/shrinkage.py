@@ -32,8 +32,12 @@ def treat_shrinkage(scoring: Scoring, result: Result, settings: Settings) -> Non
 
 
 def _correct(scoring: Scoring, result: Result, settings: Settings) -> None:
-    features = _effective_features(result, scoring.projector.recipe, _estimate(result).real)
-    ratio, real = _estimate(result, features)
+    real = _estimate(result).real
+    for _ in range(2):  # the count depends on which modes are real, and those on the count
+        assumed = real
+        ratio, real = _estimate(result, _effective_features(result, scoring.projector.recipe, assumed))
+        if (real == assumed).all():
+            break
     scoring.projector.gain = 1 / ratio
     log.info("To correct the shrinkage, the principal modes are multiplied by %s.", _figures(1 / ratio))
     if not real.all():

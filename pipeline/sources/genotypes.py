@@ -101,7 +101,11 @@ def join_variants(sources: Sequence[Source], request: Request) -> Source:
     field = beside(field, _LABEL_BYTES * sum(field.shape))
     notes = tuple(dict.fromkeys(note for each in sources for note in each.notes))
     fields = {NAME: field.transpose((SAMPLE, VARIANT))}
-    return replace(joined, fields=fields, kind="genotypes", sample_dims=(SAMPLE,), notes=notes)
+    coords = dict(joined.coords)
+    if FAMILY in coords:  # a .eigenvec needs to know, and the IDs alone cannot tell
+        attrs = {JOINED: int(any(note.endswith("FID_IID.") for note in notes)), **coords[FAMILY].attrs}
+        coords[FAMILY] = xr.Variable(coords[FAMILY].dims, coords[FAMILY].data, attrs)
+    return replace(joined, fields=fields, coords=coords, kind="genotypes", sample_dims=(SAMPLE,), notes=notes)
 
 
 def _in_order_of(first: Source, other: Source) -> Source:

@@ -107,7 +107,7 @@ def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
         counted_allele=variants[4],
         other_allele=variants[5],
     )
-    coords[genotypes.FAMILY] = xr.Variable(genotypes.SAMPLE, families, {genotypes.JOINED: int(bool(notes))})
+    coords[genotypes.FAMILY] = xr.Variable(genotypes.SAMPLE, families)
     dims, chunks = (genotypes.VARIANT, genotypes.SAMPLE), Grid.regular(shape, (1, _SAMPLES_A_READ))
     field = Field(genotypes.NAME, dims, chunks, dtype, BedReader(bed.path, shape, dtype))
     return Source(str(bed), {genotypes.NAME: field}, coords, files=files, notes=tuple(notes))

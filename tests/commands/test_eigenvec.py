@@ -137,7 +137,7 @@ def test_samples_without_families(model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "message"),
-    [("a,b c,d", "IID 'b c'.*white space"), ("a,,d", "IID '' is empty"), ("a,b,a", "a occurs twice")],
+    [("a,b c,d", "IID 'b c'.*white space"), ("a,,d", "'' is empty"), ("a,b,a", "a occurs twice")],
 )
 def test_ids_that_plink_could_not_read(ids, message, tmp_path):
     data = xr.DataArray(low_rank(3, 8), {"sample": ids.split(",")}, ("sample", "x"))

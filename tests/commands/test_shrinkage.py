@@ -14,7 +14,7 @@ from pipeline.cli import main
 from pipeline.commands.transform import Transform
 from pipeline.errors import PipelineWarning, SettingsError
 from pipeline.settings import parse
-from tests.reference import low_rank, reference, sea, shared
+from tests.reference import low_rank, reference, sea, shared, store
 from tests.sources.test_plink import BINOMIAL, cohort, sites, standardised, write
 
 
@@ -51,6 +51,7 @@ def test_held_out_hapmap_people_get_the_scale_of_the_fitted_ones(seed, share):
     with pytest.warns(PipelineWarning, match="not in the fit shrink towards 0.*correct_shrinkage"):
         plain = spread_ratio(model.transform(path, select=others), model)
     corrected = spread_ratio(model.transform(path, select=others, missing="project", correct_shrinkage=True), model)
+    print(plain.round(2), corrected.round(2))
     assert plain[:2].mean() < 0.96 and plain[2:5].mean() < 0.85
     np.testing.assert_allclose(corrected[:5], 1, atol=0.1)
     model.transform(path, select={"sample": list(fitted)})  # which draws no warning
@@ -157,7 +158,7 @@ def test_correcting_fitted_samples_draws_a_warning(tmp_path):
         model.transform(xr.concat([named(new, "b"), named(old, "a")[:3]], "sample"), correct_shrinkage=True)
     with pytest.warns(PipelineWarning, match="10 of the 10 samples"):
         pipeline.fit(sea(), n_components=2).transform(sea()[50:], correct_shrinkage=True)
-    np.save(path := tmp_path / "old.npy", old)
+    path = store(old, tmp_path / "old.zarr", old.shape)
     with pytest.warns(PipelineWarning, match="40 of the 40 samples"):
         pipeline.fit(path, n_components=1, scores=False).transform(path, correct_shrinkage=True)
 
@@ -181,8 +182,8 @@ def test_only_new_genotypes_draw_the_warning_of_shrinkage(tmp_path):
 def test_the_flag_decides_the_work_and_a_fit_refuses_it(tmp_path):
     old, new = spiked(40, 300, [50])
     model = pipeline.fit(old, n_components=2, output=tmp_path / "r.zarr")
-    np.save(tmp_path / "new.npy", new)
-    paths = [str(tmp_path / name) for name in ("r.zarr", "new.npy", "s.csv")]
+    store(new, tmp_path / "new.zarr", new.shape)
+    paths = [str(tmp_path / name) for name in ("r.zarr", "new.zarr", "s.csv")]
     assert CliRunner().invoke(main, ["transform", *paths, "--correct-shrinkage", "--workers", "1"]).exit_code == 0
     np.testing.assert_allclose(pd.read_csv(paths[2])[["PC1", "PC2"]], model.transform(new, correct_shrinkage=True))
     assert len({Transform(parse({"correct_shrinkage": each}), model._result).digest() for each in (True, False)}) == 2
