@@ -113,11 +113,12 @@ class Projector:
         sums[:, modes] += model.needed.sum() - absent
         if holes.any():
             sums[:, modes + 1] += absent
-            first = tile.window.column_numbers(holes.argmax(axis=-1)) + 1
-            sums[:, modes + 2] = np.maximum(sums[:, modes + 2], first * (absent > 0))
+            if self.recipe.missing == "error":  # whose message alone names a gap
+                first = tile.window.column_numbers(holes.argmax(axis=-1)) + 1
+                sums[:, modes + 2] = np.maximum(sums[:, modes + 2], first * (absent > 0))
             if self.fills:
                 holes = np.broadcast_to(holes, tile.values.shape)
-                tile.values[holes] = 0
+                np.copyto(tile.values, 0, where=holes)
                 counts = np.broadcast_to(absent, len(sums))
                 _add_gram_over_gaps(sums[:, modes + 3 : modes + 3 + modes**2], holes, counts, model.directions)
         sums[:, :modes] += tile.operand(self.dtype) @ model.directions + model.offset

@@ -51,7 +51,6 @@ def test_held_out_hapmap_people_get_the_scale_of_the_fitted_ones(seed, share):
     with pytest.warns(PipelineWarning, match="not in the fit shrink towards 0.*correct_shrinkage"):
         plain = spread_ratio(model.transform(path, select=others), model)
     corrected = spread_ratio(model.transform(path, select=others, missing="project", correct_shrinkage=True), model)
-    print(plain.round(2), corrected.round(2))
     assert plain[:2].mean() < 0.96 and plain[2:5].mean() < 0.85
     np.testing.assert_allclose(corrected[:5], 1, atol=0.1)
     model.transform(path, select={"sample": list(fitted)})  # which draws no warning
