@@ -79,7 +79,7 @@ def _effective_features(result: Result, recipe: Recipe, real: Array) -> float | 
         for _, box in model.runs(whole(model.shape)):
             _, components, known = model.read(box)
             offset, factor = recipe.tail_as_one(known)
-            prepared = (known.get(RECENTRED_STD, known[STD]) ** 2 + offset**2) * factor**2
+            prepared = (known[RECENTRED_STD if RECENTRED_STD in known else STD] ** 2 + offset**2) * factor**2
             noise = np.maximum(prepared - components**2 @ variances, 0) / float(result.dataset["total_variance"])
             sums += noise.sum(), noise @ noise
     return float(sums[0] ** 2 / sums[1]) if sums[0] > 1e-9 else None
