@@ -51,7 +51,7 @@ def test_stores_are_joined_along_the_variants(tmp_path, zarr_format, settings):
 def test_a_plink_fit_projects_vcf_zarr_that_counts_the_other_allele(tmp_path):
     counts = cohort()
     model = pipeline.fit(write(tmp_path / "a", 2 - counts, sites().assign(a1="G", a2="A")), **BINOMIAL)
-    scores = model.transform(vcz(tmp_path / "b.vcz", alleles(counts)))
+    scores = model.transform(vcz(tmp_path / "b.vcz", alleles(counts)), correct_shrinkage=False)
     np.testing.assert_allclose(scores, model.dataset.scores, atol=1e-4)
 
 
@@ -88,7 +88,8 @@ def test_dosages(tmp_path, form, alone):
     model = pipeline.fit(path, **BINOMIAL, **({} if alone else {"variables": name}))
     assert_matches(model, expected := reference(standardised(dosages), 3))
     assert model.dataset["sample"].values[1] == "S1"
-    scores = model.transform(write(tmp_path / "b", 2 - counts, sites().assign(a1="G", a2="A")))
+    renamed = write(tmp_path / "b", 2 - counts, sites().assign(a1="G", a2="A"))
+    scores = model.transform(renamed, correct_shrinkage=False)
     np.testing.assert_allclose(scores, standardised(counts, dosages) @ expected.components.T, atol=1e-4)
 
 
