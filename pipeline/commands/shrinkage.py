@@ -53,7 +53,7 @@ def _correct(scoring: Scoring, result: Result, settings: Settings) -> None:
 def _warn_if_large(scoring: Scoring, result: Result, settings: Settings) -> None:
     ratio, real = _estimate(result)
     modes, count = np.flatnonzero(real & (ratio < _LARGE)), scoring.data.layout.n_samples
-    fitted = count_fitted(scoring.data, result, settings) if len(modes) else None
+    fitted = count_fitted(scoring.data, result, settings, dropped_too=True) if len(modes) else None
     if fitted is not None and fitted < count:
         _warn(
             f"Samples that were not in the fit shrink towards 0: to about "
