@@ -17,6 +17,7 @@ from pipeline.sources.source import Field, Reader, Request, Source
 NAME, SAMPLE, VARIANT, FAMILY = "genotype", "sample", "variant", "family"
 FOUNDER = "founder"  # whether a sample has no parent listed; only where some have
 CHROMOSOME, POSITION, COUNTED, OTHER = "chromosome", "position", "counted_allele", "other_allele"
+JOINED = "in_sample_id"  # an attribute of the families: 1 if the samples are named FID_IID
 _LABEL_BYTES = 250  # of a variant's or a sample's labels as Python objects, while they are parsed and joined
 _NOT_AUTOSOMES = ("X", "Y", "MT")
 _OTHER_NAMES = {"XY": "X", "PAR1": "X", "PAR2": "X", "M": "MT"}  # the regions that X shares with Y have X's positions
@@ -119,7 +120,11 @@ def join_variants(sources: Sequence[Source], request: Request) -> Source:
     field = beside(field, _LABEL_BYTES * sum(field.shape))
     notes = tuple(dict.fromkeys(note for each in sources for note in each.notes))
     fields = {NAME: field.transpose((SAMPLE, VARIANT))}
-    return replace(joined, fields=fields, kind="genotypes", sample_dims=(SAMPLE,), notes=notes)
+    coords = dict(joined.coords)
+    if FAMILY in coords:  # a .eigenvec needs to know, and the IDs alone cannot tell
+        attrs = {JOINED: int(any(note.endswith("FID_IID.") for note in notes)), **coords[FAMILY].attrs}
+        coords[FAMILY] = xr.Variable(coords[FAMILY].dims, coords[FAMILY].data, attrs)
+    return replace(joined, fields=fields, coords=coords, kind="genotypes", sample_dims=(SAMPLE,), notes=notes)
 
 
 def _in_order_of(first: Source, other: Source) -> Source:
