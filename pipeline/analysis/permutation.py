@@ -25,7 +25,6 @@ from pipeline.core.location import Location
 from pipeline.core.names import MODE
 from pipeline.core.progress import display
 from pipeline.errors import SettingsError
-from pipeline.kernels.tile import remove_fit
 from pipeline.labels.design import Design, Rows
 from pipeline.labels.layout import arrange
 from pipeline.prepare import regression
@@ -125,7 +124,7 @@ def _regressed(values: Array, design: Design, rows: Rows) -> Array:
     values -= mean
     before = np.linalg.norm(values, axis=0)
     fit = regression.solve(design, regression.Sums.of(rows, values, np.ones(len(values), bool)))
-    remove_fit(rows, values, fit.level, fit.slope)
+    regression.remove(rows, values, fit.level, fit.slope)
     after = np.linalg.norm(values, axis=0)
     values *= before / np.where(after > 1e-8 * before, after, np.inf)
     values += mean

@@ -75,9 +75,8 @@ def problem_of(
         earlier=moments.moments_of(parent) if parent else None,
         cache_bytes=machine.memory_bytes() // 2 * has_scratch,
         scratch_fits=lambda size: workspace.shortage(size, 0) is None,
-        card=budget.card,
         screening=Screening.of(data, settings),
-        spare_bytes=0 if budget.workers or budget.card else machine.spare_bytes(),
+        spare_bytes=0 if budget.workers else machine.spare_bytes(),
     )
 
 
@@ -94,7 +93,6 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
-    route = route.as_checkpointed(runtime.checkpoints)
     if route.screening:
         screened = route.screening.run(runtime)
         understood.append(("filters", removed_text(screened)))

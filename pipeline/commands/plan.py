@@ -9,7 +9,7 @@ from pipeline.commands.fit import problem_of
 from pipeline.commands.history import is_over
 from pipeline.core import memory
 from pipeline.core.location import storage_errors
-from pipeline.core.memory import Budget, format_bytes
+from pipeline.core.memory import format_bytes
 from pipeline.labels.layout import arrange
 from pipeline.labels.narrowing import rules_where
 from pipeline.labels.sample_labels import LabelTable
@@ -17,7 +17,6 @@ from pipeline.labels.statement import statement
 from pipeline.linalg import planner
 from pipeline.linalg.routes import FILL_ROUNDS, Route
 from pipeline.runtime import budget_for
-from pipeline.runtime.cards import with_card
 from pipeline.runtime.datasets import label_footprint
 from pipeline.settings import Settings
 from pipeline.sources import open_input
@@ -48,7 +47,6 @@ class Plan:
     estimate: bool = False  # the input's size is itself a guess, as for CSV
     notes: tuple[str, ...] = ()
     understood: tuple[tuple[str, str], ...] = ()  # the variables, samples and features, as a heading and its text
-    device: str = "cpu"  # or "cuda", with the GPU's name and memory
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -66,7 +64,6 @@ class Plan:
             ("reads of the input", f"{self.passes} ({about}{format_bytes(self.bytes_read)} decoded)"),
             ("scratch space", f"{about}{format_bytes(self.scratch_bytes)}{restaged}"),
             ("peak memory", f"{format_bytes(self.peak_memory_bytes)} a process, of {limit}"),
-            ("device", self.device),
             ("blocks", "{}, in tiles of {:,} × {:,}".format(format_bytes(self.block_bytes), *self.tile_shape)),
             ("tasks", f"{self.tasks:,}, {self.threads} at once {where}"),
             *(("note", note) for note in self.notes),
@@ -93,7 +90,6 @@ def plan(settings: Settings, written: bool = False) -> Plan:
         settings = kept.model_copy(update={"labels": None})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
-        budget = with_card(budget, settings)
         problem = problem_of(data, settings, workspace, budget)
         if written:
             problem = replace(problem, in_memory=False, labels=label_footprint(labels_of(data, settings.scores), False))
@@ -102,8 +98,8 @@ def plan(settings: Settings, written: bool = False) -> Plan:
     understood.append(("gaps", f"unknown until the data is read; missing: {settings.missing}"))
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.threads(budget)
-    passes = route.reads(1 if route.stays_on_card(budget) else route.sweeps)
-    lines = route.matrix.tiling(route.cost.kernel).length
+    passes = route.reads(route.sweeps)
+    lines = route.matrix.tiling(route.cost.kernel).lines()
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
     notes = (*data.source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
     return Plan(
@@ -126,15 +122,7 @@ def plan(settings: Settings, written: bool = False) -> Plan:
         estimate=source.stage is not None,
         understood=tuple(understood),
         notes=tuple(filter(None, notes)),
-        device=_device(route, budget),
     )
-
-
-def _device(route: Route, budget: Budget) -> str:
-    if budget.card is None:
-        return "cpu"
-    kept = "stays there" if route.stays_on_card(budget) else "is sent again for each pass, as far as it does not fit"
-    return f"cuda ({budget.card.name}, {format_bytes(budget.card.memory_bytes)} a process); the input {kept}"
 
 
 def _notes(route: Route) -> list[str]:

@@ -11,7 +11,6 @@ from pipeline.core.boxes import Array, whole
 from pipeline.core.names import GROUP, MODE
 from pipeline.core.progress import log
 from pipeline.errors import SettingsError
-from pipeline.kernels.tile import remove_fit
 from pipeline.labels.conforming import conform
 from pipeline.labels.design import Design, design_for
 from pipeline.labels.layout import Data
@@ -94,5 +93,5 @@ def remove_climatology(design: Design, scores: Array) -> Array:
     lines = scores.reshape(-1, scores.shape[-1]).astype(float)
     rows = design.rows(whole(scores.shape[:-1]))
     fit = regression.solve(design, regression.Sums.of(rows, np.nan_to_num(lines), ~np.isnan(lines[:, 0])))
-    remove_fit(rows, lines, fit.level - fit.anomaly_mean, fit.slope)
+    regression.remove(rows, lines, fit.level - fit.anomaly_mean, fit.slope)
     return lines.reshape(scores.shape).astype(scores.dtype)

@@ -11,7 +11,6 @@ from pipeline.core.memory import Footprint, threads_or_refuse
 from pipeline.core.progress import log
 from pipeline.errors import InputError, ResourceError
 from pipeline.runtime import open_runtime
-from pipeline.runtime.cards import using_cards
 from pipeline.runtime.datasets import MemoryOutput, Output, StoreOutput
 from pipeline.runtime.scheduling import Runtime
 from pipeline.settings import Settings
@@ -63,7 +62,6 @@ def open_session(
     with (
         open_workspace(settings, (*source.origin, *source.files, *also_read)) as workspace,
         open_runtime(settings) as runtime,
-        using_cards(runtime.budget, settings) as runtime.budget,
     ):
         fingerprint = source.fingerprint()
         workspace.begin(work and fingerprint, work, pipeline.__version__)

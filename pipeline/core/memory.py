@@ -20,21 +20,12 @@ def format_bytes(count: float) -> str:
 
 
 @dataclass(frozen=True)
-class Card:
-    """A GPU."""
-
-    name: str
-    memory_bytes: int  # that one process may use
-
-
-@dataclass(frozen=True)
 class Budget:
     """What the machine or the cluster offers."""
 
     memory_bytes: int  # peak resident memory of one process
     threads: int  # of one process
     workers: int = 0  # none: the tasks run in the client's own threads
-    card: Card | None = None  # with `device: cuda`
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,6 @@ class Footprint:
     shared: int = 0  # once in each process that runs tasks
     client: int = 0  # in the process that drives the run
     resident: int = 0  # in every process: the libraries that read the input
-    card: int = 0  # of each running fold, in the GPU's memory
 
     def peak(self, threads: int, on_cluster: bool) -> int:
         # Those being folded or awaiting their turn, the running total, and the merge that replaces it.
@@ -66,9 +56,7 @@ def peak(footprints: Sequence[Footprint], threads: int, budget: Budget) -> int:
 
 def threads_within(footprints: Sequence[Footprint], budget: Budget) -> int:
     """The most folds at once that stay within the limit, or 0."""
-    on_card = max(each.card for each in footprints)
-    most = min(budget.threads, budget.card.memory_bytes // on_card) if budget.card and on_card else budget.threads
-    fitting = (n for n in range(most, 0, -1) if peak(footprints, n, budget) <= budget.memory_bytes)
+    fitting = (n for n in range(budget.threads, 0, -1) if peak(footprints, n, budget) <= budget.memory_bytes)
     return next(fitting, 0)
 
 
@@ -79,11 +67,6 @@ def limit_text(size: int) -> str:
 
 
 def refusal(needed: int, budget: Budget, work: str, cause: str = "") -> ResourceError:
-    if budget.card and needed <= budget.memory_bytes:
-        return ResourceError(
-            f"{work} needs more memory on the GPU than the {format_bytes(budget.card.memory_bytes)} that it has for "
-            "each process. Free some, use fewer workers or modes, or use device: cpu."
-        )
     return ResourceError(
         f"{work} needs a memory_limit of at least {limit_text(needed)}, and the limit is "
         f"{format_bytes(budget.memory_bytes)}. {cause or 'Raise memory_limit.'}"

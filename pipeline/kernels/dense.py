@@ -68,9 +68,6 @@ class DenseTile(Tile):
             self.values[:, start:stop] = raw[:, columns[start] : columns[start] + stop - start]
         self.gaps, self.window = self.gaps.of_columns(columns), self.window.of_columns(columns)
 
-    def edit_densely(self, edit: Callable[[Any], None]) -> None:
-        edit(self)
-
     def fill(self, holes: Array, estimates: Array) -> None:
         self.values = np.where(holes, estimates, self.values)
         left = self.gaps.mask & ~holes

@@ -1,10 +1,7 @@
-"""Where a pass keeps its tiles and does its arithmetic."""
+"""Which tiles and totals a pass uses."""
 
 from typing import Any, Generic
 
-import numpy as np
-
-from pipeline.core.boxes import Array
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.sparse import SparseTile
 from pipeline.kernels.tile import Tile, Window
@@ -23,12 +20,12 @@ class Summing(Generic[Total]):
     def add(self, rows: Any) -> None:
         self._kernel.add(self._total, rows)
 
-    def on_host(self) -> Total:
+    def finish(self) -> Total:
         return self._total
 
 
 class Device:
-    """NumPy on the host. It is the reference for the others, in `kernels.compiled` and `kernels.cuda`."""
+    """NumPy's. They are the reference for those in `kernels.compiled`."""
 
     dense_tile: type[DenseTile] = DenseTile
     sparse_tile: type[SparseTile] = SparseTile
@@ -36,16 +33,6 @@ class Device:
     def packed_tile(self, block: Any, window: Window) -> Tile | None:
         """A block of genotypes with two bits a call, if this device computes on those."""
         return None
-
-    def put(self, array: Array) -> Any:
-        """The array as a tile's operand can be multiplied by it."""
-        return array
-
-    def get(self, array: Any) -> Array:
-        return np.asarray(array)
-
-    def zeros(self, shape: tuple[int, ...]) -> Any:
-        return np.zeros(shape)
 
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)

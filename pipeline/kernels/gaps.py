@@ -37,9 +37,6 @@ class Gaps(NamedTuple):
         """Broadcasts to the tile."""
         return self.columns if self.cells is None else self.cells
 
-    def any(self) -> bool:
-        return self.cells is not None or bool(self.columns.any())
-
     def counts(self, rows: int) -> Array:
         """The values in each column."""
         return rows * ~self.columns if self.cells is None else rows - _count(self.cells)
@@ -50,7 +47,7 @@ class Gaps(NamedTuple):
         return holes if missing.any() and (holes := missing & live_rows[:, None]).any() else None
 
     def clear(self, values: Array) -> None:
-        if self.any():
+        if self.cells is not None or self.columns.any():
             np.copyto(values, 0, where=self.mask)
 
     def census(self, rows: int, lines_are_rows: bool, line_number: Callable[[Array], Array]) -> Census:

@@ -94,31 +94,6 @@ class Tile(ABC):
     def squares(self) -> Array:
         """The sum of squares of each column."""
 
-    def edit_densely(self, edit: Callable[[Any], None]) -> None:  # noqa: B027
-        """Let this change the tile as a DenseTile, to fill its gaps. A sparse tile has none."""
-
-    def sum_rows(self, weights: Any) -> Array:
-        """`weights @ values`, for a sparse matrix of weights."""
-        return np.asarray(weights @ self.values)
-
-    def count_rows(self, weights: Any) -> Array:
-        """The same, with 1 for each value and 0 for each gap."""
-        return np.asarray(weights @ np.broadcast_to(~self.gaps.mask, self.values.shape))
-
-    def subtract_fit(self, level: Array, slope: Any, clear_gaps: bool) -> None:
-        """From each live row, the level of its group and the slope times its time."""
-        assert self.window.rows is not None
-        remove_fit(self.window.rows, self.values, level, slope)
-        if clear_gaps:
-            self.gaps.clear(self.values)
-        self.values[~self.live] = 0
-
     def operand(self, dtype: np.dtype[Any]) -> Any:
         """The values, ready for products in this precision."""
         return self.values.astype(dtype, copy=False)
-
-
-def remove_fit(rows: Rows, values: Array, level: Array, slope: Any) -> None:
-    values -= level[rows.group] if rows.groups > 1 else level
-    if np.any(slope):
-        values -= np.outer(rows.time, slope)

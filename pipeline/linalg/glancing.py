@@ -1,14 +1,14 @@
 """A look at the first values that a fit reads, for a number that usually stands for a gap but is not marked as one."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array, Grid
-from pipeline.runtime.jobs import Block, Feed, Job, Read, Scan
+from pipeline.runtime.jobs import Block, Job
 
 _GAP_CODES = (-999.0, -9999.0, -99999.0, -999.9, -999.99, -99.9, -99.99, -32767.0, -32768.0, 9999.0, 99999.0)
 _HUGE = 9e19  # 1e20, 9.97e36, -9.99e33 and the like
@@ -21,8 +21,8 @@ class Glancing(Job[tuple[Any, Doubts]]):
     """Runs another pass, and looks at each variable's first block on the way, so that nothing more is read."""
 
     def __init__(self, job: Job[Any]) -> None:
-        self.scan, self.partial_bytes, self.repeats = job.scan, job.partial_bytes, job.repeats
-        self.job, self.feed = copy.copy(job), job.feed and _GlancingFeed(job.feed)
+        self.scan, self.partial_bytes = job.scan, job.partial_bytes
+        self.job = copy.copy(job)
         self.job.scan = replace(job.scan, parts=())  # its readers may hold data, which must not travel twice
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> tuple[Any, Doubts]:
@@ -30,41 +30,15 @@ class Glancing(Job[tuple[Any, Doubts]]):
 
         def passing() -> Iterator[tuple[int, list[Block]]]:
             for number, blocks in reads:
-                doubts.extend(_doubts_in(self.scan, blocks))
+                for part, place, _, values in blocks:
+                    if not any(place) and isinstance(values, np.ndarray):
+                        doubts.extend(doubts_of(self.scan.parts[part].field.name, values))
                 yield number, blocks
 
         return self.job.fold(passing()), tuple(doubts)
 
     def merge(self, first: tuple[Any, Doubts], second: tuple[Any, Doubts]) -> tuple[Any, Doubts]:
         return self.job.merge(first[0], second[0]), first[1] + second[1]
-
-
-class _GlancingFeed(Feed):
-    """A fold on a GPU gets blocks that are already there, so they are looked at before they leave the host."""
-
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-
-    def segments(self, scan: Scan, partial_bytes: int) -> list[range]:
-        return self.feed.segments(scan, partial_bytes)
-
-    def fold(self, job: Job[Any], segment: range, read: Read, check: Callable[[], None]) -> Any:
-        found: list[tuple[int, str]] = []
-
-        def looking(number: int) -> tuple[int, list[Block]]:
-            _, blocks = read(number)
-            found.extend([(number, doubt) for doubt in _doubts_in(job.scan, blocks)])
-            return number, blocks
-
-        partial, _ = self.feed.fold(job, segment, looking, check)
-        found.sort(key=lambda each: each[0])  # a feed's threads finish their reads in any order
-        return partial, tuple(doubt for _, doubt in found)
-
-
-def _doubts_in(scan: Scan, blocks: list[Block]) -> Iterator[str]:
-    for part, place, _, values in blocks:
-        if not any(place) and isinstance(values, np.ndarray):
-            yield from doubts_of(scan.parts[part].field.name, values)
 
 
 def doubts_of(name: str, block: Array) -> Iterator[str]:

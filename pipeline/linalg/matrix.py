@@ -1,6 +1,5 @@
 """The prepared matrix, streamed along its long side. It learns its own preparation on the way."""
 
-import uuid
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -17,7 +16,6 @@ from pipeline.kernels.tile import BadValueError
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
-from pipeline.linalg.feeding import CardFeed
 from pipeline.linalg.glancing import Glancing
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.tiling import Tiling
@@ -89,14 +87,13 @@ class Matrix(ABC):
         recipe: Recipe,
         weights: Weights,
         dtype: np.dtype[Any],
-        on_card: bool = False,
         compiled: bool = False,
     ) -> None:
         self.data, self.panels, self.recipe, self.weights = data, panels, recipe, weights
         self.dtype = dtype  # of the products
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
-        self.on_card, self.compiled, self._id = on_card, compiled, uuid.uuid4().hex
+        self.compiled = compiled
 
     def run_on(self, runtime: Runtime, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
@@ -127,7 +124,7 @@ class Matrix(ABC):
         census = self.known.census
         whole = census is not None and self._earlier is None and bool((census.seen == panels.long).all())
         tiling = Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse)
-        return replace(tiling, on_card=self.on_card, compiled=self.compiled, whole=whole)
+        return replace(tiling, compiled=self.compiled, whole=whole)
 
     @property
     def live(self) -> Array:
@@ -145,8 +142,6 @@ class Matrix(ABC):
 
     def _run(self, job: Job[Partial], title: str, name: str) -> Partial:
         glances = self.known.passes == 0 and not self.recipe.genotypes
-        if self.on_card:
-            job.feed = CardFeed.of(job, self.panels, self._id, self.runtime.budget, self.runtime.threads)
         running: Job[Any] = Glancing(job) if glances else job
         try:
             partial = self.runtime.run(running, title, f"{self.attempt}-{name}")

@@ -9,7 +9,6 @@ from pipeline.core import memory
 from pipeline.core.memory import PROCESS_BYTES, Budget, format_bytes
 from pipeline.errors import InputError, SettingsError
 from pipeline.kernels import cpu
-from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.routes import Problem, Route, Way
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
@@ -51,18 +50,16 @@ def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Bu
     single = (
         not SOLVERS[solver].most_precise
         and np.result_type(layout.dtype, np.float32) == np.float32
-        and problem.card is None
         and problem.target.tolerance >= 5e-7
         and not problem.updatable  # moments cannot be made more precise once their samples are gone
         and problem.recipe.missing != "iterate"
         and stored.long * max(0, stored.short**2 - _NARROW**2) >= SINGLE_FROM_FLOPS
     )
     dtype = np.dtype(np.float32 if single else np.float64)
-    sparse = stored.sparse and problem.recipe.keeps_sparse and problem.card is None
+    sparse = stored.sparse and problem.recipe.keeps_sparse
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
-    long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
     rough = way.compiled and single and "avx2" in cpu.features()
-    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, rough)
+    shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, rough)
     routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)]
     if not (fitting := [route for route in routes if route.threads(budget)]):
         return min(routes, key=lambda route: route.least_memory(budget))
@@ -93,7 +90,7 @@ def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budg
 
 def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iterator[Route]:
     size, is_large = stored.layout.nbytes, stored.layout.nbytes >= COMPILED_FROM_BYTES
-    for compiled in (False, True)[: 1 + (is_large and not problem.card)]:
+    for compiled in (False, True)[: 1 + is_large]:
         yield (as_stored := best_way(problem, solver, stored, Way(compiled=compiled), budget))
         if as_stored.matrix.panels.packed:  # nothing is cheaper to read again
             continue
@@ -128,8 +125,6 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
-    if not other.threads(budget) and other.least_memory(budget) <= budget.memory_bytes:
-        return "needs more memory than the GPU has"
     if not other.threads(budget):
         return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
     if other.lacks_scratch and not chosen.lacks_scratch:

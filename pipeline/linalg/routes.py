@@ -9,10 +9,9 @@ import numpy as np
 
 from pipeline.core import memory
 from pipeline.core.location import Location
-from pipeline.core.memory import Budget, Card, Footprint
+from pipeline.core.memory import Budget, Footprint
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
-from pipeline.linalg import card_costs
 from pipeline.linalg.factors import writing_footprint
 from pipeline.linalg.matrix import Matrix
 from pipeline.linalg.panels import Panels
@@ -24,7 +23,6 @@ from pipeline.linalg.wide import WideMatrix
 from pipeline.prepare.recipe import Recipe
 from pipeline.runtime.jobs import Job
 from pipeline.runtime.scheduling import Runtime
-from pipeline.store.checkpoints import Checkpoints
 from pipeline.store.schema import FeatureTable
 
 FILL_ROUNDS = 10  # a guess
@@ -56,7 +54,6 @@ class Problem:
     earlier: TallSum | None = None  # the moments that an update starts from
     cache_bytes: int = 0  # of scratch that the page cache can be expected to hold
     scratch_fits: Callable[[int], bool] = lambda size: True
-    card: Card | None = None
     spare_bytes: int = 0  # of memory that the decoded input may take
     screening: Screening | None = None
 
@@ -111,7 +108,7 @@ class Route:
         problem, compiled = self.problem, self.way.compiled
         panels = replace(panels, packed=compiled and panels.can_stay_packed and problem.recipe.keeps_packed)
         kind = WideMatrix if panels.wide else TallMatrix
-        return kind(problem.data, panels, problem.recipe, problem.weights, self.dtype, bool(problem.card), compiled)
+        return kind(problem.data, panels, problem.recipe, problem.weights, self.dtype, compiled)
 
     def stage(self, folder: Location, runtime: Runtime) -> Panels:
         """Make the copy that it needs, if any."""
@@ -153,10 +150,10 @@ class Route:
     def seconds(self) -> float:
         """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
         panels, kernel = self.matrix.panels, self.cost.kernel
-        card, cells = self.problem.card, panels.long * panels.short
-        if panels.sparse and not card:  # a kernel that takes no sparse tiles needs them filled in first
+        cells = panels.long * panels.short
+        if panels.sparse:  # a kernel that takes no sparse tiles needs them filled in first
             cells = panels.scan.nbytes // 4 if kernel.takes_sparse else 4 * cells
-        reading = card_costs.read_seconds(panels, card, self.sweeps) if card else self.sweeps * panels.scan.read_seconds
+        reading = self.sweeps * panels.scan.read_seconds
         preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
         seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
         if self.way.kept:
@@ -193,29 +190,7 @@ class Route:
         resident = readers + 32 * self.problem.data.layout.n_samples * bool(self.problem.recipe.design)
         resident += _COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
         resident += 3 * self.stored.layout.n_features * bool(self.screening)
-        if self.problem.card:
-            resident, pinned = resident + card_costs.HOST_BYTES, card_costs.PINNED_BYTES
-            footprints = [replace(each, task=each.task + pinned, card=self._card_bytes) for each in footprints]
         return [replace(each, resident=resident) for each in footprints]
-
-    @cached_property
-    def _card_bytes(self) -> int:
-        return max(map(card_costs.fold_bytes, [*self.passes, *self._closing[0]]))
-
-    def stays_on_card(self, budget: Budget) -> bool:
-        """Whether passes after the first read nothing. On a cluster, a block's next task may run elsewhere."""
-        if budget.card is None or budget.workers > 1:
-            return False
-        work = self.threads(budget) * self._card_bytes
-        return work + card_costs.stored_bytes(self.matrix.panels) <= budget.card.memory_bytes
-
-    def as_checkpointed(self, checkpoints: Checkpoints) -> "Route":
-        """A GPU and a CPU may start in different precisions. Each goes on in the one that the other began."""
-        names = checkpoints.names() | checkpoints.within("segments").names()
-        for dtype in (self.dtype, np.dtype(np.float64), np.dtype(np.float32)):
-            if any(name.startswith(f"0-{self.solver}-{dtype}") for name in names):
-                return self if dtype == self.dtype else replace(self, dtype=dtype)
-        return self
 
     @cached_property
     def footprints(self) -> list[Footprint]:

@@ -50,7 +50,7 @@ class SumPass(Job[TallSum], Generic[Total]):
         self.scan, self.tiling, self.steps, self.centres, self.kernel = scan, tiling, steps, centres, kernel
         size = tiling.panels.short
         self._batch = max(1, min(64, tiling.lines() // 16))  # of those rows, since each `add` sweeps the total
-        self.partial_bytes, self.repeats = kernel.total_bytes(size) + 48 * size, bool(kernel.width)
+        self.partial_bytes = kernel.total_bytes(size) + 48 * size
         self.shared_bytes = 16 * size * kernel.width
         self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
         self.work_bytes += 16 * size * self._batch
@@ -58,8 +58,7 @@ class SumPass(Job[TallSum], Generic[Total]):
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> TallSum:
         size, ignored = self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
         census, mean = Census.of_nothing(size * self.centres), Mean.of_nothing(size * self.centres)
-        device = self.tiling.device
-        total, bridges = device.summing(self.kernel, size), []
+        total, bridges = self.tiling.device.summing(self.kernel, size), []
         for _, blocks in reads:
             for _, tile in _tiles(self.tiling, blocks, self.steps):
                 if self.centres:
@@ -69,11 +68,11 @@ class SumPass(Job[TallSum], Generic[Total]):
                     bridges += [bridge] * bool(bridge.any())
                 total.add(tile.operand(self.tiling.dtype))
                 if len(bridges) == self._batch:
-                    total.add(device.put(np.array(bridges)))
+                    total.add(np.array(bridges))
                     bridges.clear()
         if bridges:
-            total.add(device.put(np.array(bridges)))
-        return TallSum(census, mean, total.on_host())
+            total.add(np.array(bridges))
+        return TallSum(census, mean, total.finish())
 
     def merge(self, first: TallSum, second: TallSum) -> TallSum:
         mean, bridge = first.mean.merge(second.mean)
@@ -108,11 +107,9 @@ class ScorePass(Gathering):
     def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
         tiling, modes = self.tiling, len(self.offset)
         scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), tiling.dtype)
-        device = tiling.device
-        directions = device.put(self.directions)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
-            part[...] = device.get(tile.operand(tiling.dtype) @ directions)
+            part[...] = tile.operand(tiling.dtype) @ self.directions
             if self.offset.any():
                 part += self.offset
             if not tile.live.all():

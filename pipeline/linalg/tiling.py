@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +10,10 @@ from pipeline.core.boxes import Array
 from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
 from pipeline.kernels.device import STRIP, Device, device_of
 from pipeline.kernels.tile import Tile, Window
-from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.prepare.recipe import Recipe
 from pipeline.prepare.step import Known
 from pipeline.runtime.jobs import Block
-
-if TYPE_CHECKING:
-    from pipeline.kernels.cuda.blocks import CudaBlock
 
 
 @dataclass(frozen=True)
@@ -29,24 +25,12 @@ class Tiling:
     live: Array | None  # along the short side, once it has been counted
     square: bool = False  # the tiles are added to a total of short × short
     takes_sparse: bool = True
-    on_card: bool = False  # the blocks come from a `CardFeed`
     compiled: bool = False
     whole: bool = False  # an earlier pass found a good value in every cell
 
     @property
     def device(self) -> Device:
-        if self.on_card:
-            from pipeline.kernels.cuda.device import CudaDevice
-
-            return CudaDevice()
         return device_of(self.compiled, self.lines())
-
-    @property
-    def length(self) -> int:
-        """Of the tiles that are cut. A GPU takes longer ones, unless the host works on each of them too."""
-        if not self.on_card or self.recipe.work_bytes(1, 1) or self.recipe.missing == "drop":
-            return self.lines()
-        return min(self.panels.lines, card_costs.tile_length(self.panels.short))
 
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""
@@ -68,9 +52,6 @@ class Tiling:
         return self.compiled and panels.wide and are_calls and recipe.keeps_packed
 
     def cut(self, blocks: list[Block], window: Window, sparse: bool = True) -> Iterator[tuple[slice, Tile]]:
-        if self.on_card:
-            block: CudaBlock = blocks[0].values
-            return block.cut(window, self.length, self.recipe.genotypes)
         matrix, device = self.panels.as_matrix(blocks), self.device
         if self.packs and (tile := device.packed_tile(matrix, window)):
             return iter([(slice(0, len(tile.gaps.columns)), tile)])

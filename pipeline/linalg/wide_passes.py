@@ -66,7 +66,7 @@ class SumPass(Job[WideSum], Generic[Total]):
         self.scan, self.tiling, self.weights, self.kernel = scan, tiling, weights, kernel
         self.with_squares = with_squares
         size = tiling.panels.short
-        self.partial_bytes, self.repeats = kernel.total_bytes(size) + 16 * size, bool(kernel.width)
+        self.partial_bytes = kernel.total_bytes(size) + 16 * size
         self.shared_bytes = 16 * size * kernel.width
         self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
 
@@ -79,7 +79,7 @@ class SumPass(Job[WideSum], Generic[Total]):
                 means, squares = np.sum((known[MEAN] * factor) ** 2), tile.squares().sum() if self.with_squares else 0
                 tally += np.array([len(columns), np.count_nonzero(factor), means, squares])
                 total.add(tile.operand(self.tiling.dtype).T)
-        return WideSum(census, tally, total.on_host())
+        return WideSum(census, tally, total.finish())
 
     def merge(self, first: WideSum, second: WideSum) -> WideSum:
         total = self.kernel.merge(first.total, second.total)
@@ -113,8 +113,7 @@ class LoadingPass(Job[LoadingSum]):
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> LoadingSum:
         panels, recipe, modes = self.tiling.panels, self.tiling.recipe, self.table.modes
-        device = self.tiling.device
-        gram, scores, basis = np.zeros((modes, modes)), device.zeros((len(self.basis), modes)), device.put(self.basis)
+        gram, scores = np.zeros((modes, modes)), np.zeros((len(self.basis), modes))
         pieces: list[tuple[int, Piece]] = []
         for number, (block,) in reads:
             random = np.random.default_rng(number)
@@ -124,8 +123,8 @@ class LoadingPass(Job[LoadingSum]):
                 values = tile.operand(self.tiling.dtype)
                 spare = random.standard_normal((len(columns), modes - self.basis.shape[1]), self.basis.dtype)
                 spare *= (self.too_few | (recipe.factor(known) != 0))[:, None]
-                loadings = np.hstack([device.get(values.T @ basis), spare])
-                scores += values @ device.put(loadings)
+                loadings = np.hstack([values.T @ self.basis, spare])
+                scores += values @ loadings
                 loadings = loadings.astype(float, copy=False)
                 gram += loadings.T @ loadings
                 self.table.fill(
@@ -134,7 +133,7 @@ class LoadingPass(Job[LoadingSum]):
             pieces += [
                 (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
             ]
-        return LoadingSum(gram, device.get(scores), tuple(pieces))
+        return LoadingSum(gram, scores, tuple(pieces))
 
     def merge(self, first: LoadingSum, second: LoadingSum) -> LoadingSum:
         return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces)

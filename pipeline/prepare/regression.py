@@ -12,7 +12,7 @@ from pipeline.core.boxes import Array
 from pipeline.core.names import ANOMALY_MEAN, BASELINE, MEAN, SLOPE
 from pipeline.core.records import record
 from pipeline.errors import InputError, listing
-from pipeline.kernels.tile import Tile, remove_fit
+from pipeline.kernels.tile import Tile
 from pipeline.labels.design import Design, Rows
 from pipeline.prepare.step import Known, Statistic, Step
 
@@ -29,9 +29,10 @@ class Sums(NamedTuple):
     time: Array
 
     @classmethod
-    def of(cls, rows: Rows, centred: Array, live: Array) -> "Sums":
+    def of(cls, rows: Rows, centred: Array, live: Array, gaps: Array | None = None) -> "Sums":
         summing = summing_matrix(rows, live)
-        return cls(summing @ centred, _count_all(summing), _count_all(summing.multiply(rows.time)))
+        present = np.ones((len(live), 1)) if gaps is None else np.broadcast_to(~gaps, centred.shape)
+        return cls(summing @ centred, summing @ present, summing.multiply(rows.time) @ present)
 
     def merge(self, other: "Sums") -> "Sums":
         return Sums(self.data + other.data, self.count + other.count, self.time + other.time)
@@ -55,8 +56,10 @@ def summing_matrix(rows: Rows, live: Array) -> Any:
     return csr_array((weights, (lines, samples)), shape=(2 * rows.groups + 1, len(live)))
 
 
-def _count_all(weights: Any) -> Array:
-    return np.asarray(weights @ np.ones((weights.shape[1], 1)))
+def remove(rows: Rows, values: Array, level: Array, slope: Any) -> None:
+    values -= level[rows.group] if rows.groups > 1 else level
+    if np.any(slope):
+        values -= np.outer(rows.time, slope)
 
 
 def solve(design: Design, sums: Sums) -> Coefficients:
@@ -95,9 +98,8 @@ class Regression(Step):
 
     def sums(self, tile: Tile) -> Sums:
         assert tile.window.rows is not None
-        summing = summing_matrix(tile.window.rows, tile.live)
-        count = tile.count_rows if self.around_gaps and tile.gaps.any() else _count_all
-        return Sums(tile.sum_rows(summing), count(summing), count(summing.multiply(tile.window.rows.time)))
+        gappy = self.around_gaps and tile.gaps.mask.any()
+        return Sums.of(tile.window.rows, tile.values, tile.live, tile.gaps.mask if gappy else None)
 
     def learn(self, known: Known, statistic: Sums) -> Known:
         level, slope, anomaly_mean = solve(self.design, statistic)
@@ -113,8 +115,12 @@ class Regression(Step):
         return level
 
     def apply(self, tile: Tile, known: Known) -> None:
-        tile.subtract_fit(self._level(known), known.get(SLOPE, 0), self.around_gaps)
+        assert tile.window.rows is not None
+        remove(tile.window.rows, tile.values, self._level(known), known.get(SLOPE, 0))
+        if self.around_gaps:
+            tile.gaps.clear(tile.values)
+        tile.values[~tile.live] = 0
 
     def invert(self, values: Array, rows: Rows | None, known: Known) -> None:
         assert rows is not None
-        remove_fit(rows, values, -self._level(known), -known.get(SLOPE, 0))
+        remove(rows, values, -self._level(known), -known.get(SLOPE, 0))

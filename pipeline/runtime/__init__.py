@@ -27,7 +27,7 @@ def open_runtime(resources: Resources) -> Iterator[Runtime]:
         with local_cluster(budget_for(resources)) as (own, workers):
             yield ClusterRuntime(own, None, workers)
         return
-    with open_client(resources) as client:
+    with _client(resources) as client:
         if client is None:
             yield ThreadRuntime(resources.memory_limit)
         else:
@@ -40,7 +40,7 @@ def budget_for(resources: Resources) -> Budget:
     """What `open_runtime` would offer. No process is started, and no worker is waited for."""
     if resources.workers:
         return Budget(int(resources.memory_limit or machine.memory_bytes() // resources.workers), 1, resources.workers)
-    with open_client(resources) as client:
+    with _client(resources) as client:
         if client is None:
             return ThreadRuntime(resources.memory_limit).budget
         from pipeline.runtime.connecting import budget_of
@@ -48,7 +48,7 @@ def budget_for(resources: Resources) -> Budget:
         return budget_of(client, resources.memory_limit)
 
 
-def open_client(resources: Resources) -> AbstractContextManager["Client | None"]:
+def _client(resources: Resources) -> AbstractContextManager["Client | None"]:
     if not resources.scheduler and "distributed" not in sys.modules:  # so no Client can be active
         return nullcontext()
     from pipeline.runtime.connecting import connected

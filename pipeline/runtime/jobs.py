@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -115,20 +115,6 @@ class Scan:
         return [range(run.start, run.stop) for run in even_slices(self.count, longest)]
 
 
-Read = Callable[[int], tuple[int, list[Block]]]
-
-
-class Feed(ABC):
-    """Takes over the reads of a job whose blocks must be brought to another device."""
-
-    @abstractmethod
-    def segments(self, scan: Scan, partial_bytes: int) -> list[range]: ...
-
-    @abstractmethod
-    def fold(self, job: "Job[Partial]", segment: range, read: Read, check: Callable[[], None]) -> Partial:
-        """`read` gives the blocks of one number on the host, and `check` raises if the pass has been cancelled."""
-
-
 class Job(ABC, Generic[Partial]):
     """A pass. It is sent to every worker once. Partials are records, so that they can be checkpointed."""
 
@@ -136,13 +122,9 @@ class Job(ABC, Generic[Partial]):
     partial_bytes: int = 0
     work_bytes: int = 0  # that one fold needs beside its reads and its partial
     shared_bytes: int = 0  # of the job itself
-    repeats: bool = False  # one of many steps, so that losing all of it loses little of the run
-    feed: Feed | None = None
 
     def segments(self) -> list[range]:
-        return (
-            self.feed.segments(self.scan, self.partial_bytes) if self.feed else self.scan.segments(self.partial_bytes)
-        )
+        return self.scan.segments(self.partial_bytes)
 
     def footprint(self, client: int = 0) -> Footprint:
         """`client` is what the caller holds meanwhile."""

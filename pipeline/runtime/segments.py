@@ -52,7 +52,7 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
         # NumPy's warnings are off because the jobs look for NaN and overflow, and report them with their labels.
         job, read = work.job, _reader(work.job.scan, supplied, check)
         with np.errstate(all="ignore"), closing(_reads(job.scan, segment, read)) as reads:
-            partial = job.feed.fold(job, segment, read, check) if job.feed else job.fold(reads)
+            partial = job.fold(reads)
         check()
         if _worth_saving(work.job, time.monotonic() - start):
             work.checkpoints.save(name, partial)

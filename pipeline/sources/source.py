@@ -66,7 +66,7 @@ class Reader(ABC):
         """
 
     def read_packed(self, index: Index) -> PackedCalls:
-        """The block without decoding it, for a GPU to do that."""
+        """The block without decoding it, for kernels that compute on packed calls."""
         raise NotImplementedError
 
     def selected(self, index: tuple[Positions | int, ...]) -> "Reader":

@@ -135,7 +135,6 @@ OTHER_RESOURCES = {
     "memory_limit": "1GB",
     "scheduler": "scheduler.json",
     "workers": 3,
-    "device": "cuda",
     "scratch": "elsewhere",
     "overwrite": True,
     "storage_options": {"anon": True},

@@ -51,7 +51,7 @@ class _Product(_Summing[ProductSum]):
         if (squares := self._total.squares) is not None:
             squares += rows.sum_of_squares()
 
-    def on_host(self) -> ProductSum:
+    def finish(self) -> ProductSum:
         image = from_strips(self._image, self._kernel.width)
         if self._has_plain_rows:
             image += self._total.image
@@ -83,7 +83,7 @@ class _Scatter(_Summing[ScatterSum]):
         if not self._total.probe.any():
             self._total.probe[:] = exact, computed
 
-    def on_host(self) -> ScatterSum:
+    def finish(self) -> ScatterSum:
         self._empty()
         return self._total
 

@@ -157,7 +157,7 @@ def summed(kernel, rows, pieces=3):
     for part in np.array_split(rows, pieces):
         total.add(DenseOperand(part))
     total.add(np.ones((1, rows.shape[1])))  # as the rows that join two means are
-    return kernel.collect(total.on_host())
+    return kernel.collect(total.finish())
 
 
 @pytest.mark.mostly_slow(quick=3)
