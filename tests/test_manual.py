@@ -1,13 +1,15 @@
-"""The tutorial and the README's job, run as they are printed."""
+"""The tutorial, the guide and the README's job, run as they are printed."""
 
 import doctest
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.reference import reference
@@ -40,11 +42,9 @@ def steady(output):
     return re.sub(r"\de-1\d$|\d+ MB a process", "#", output, flags=re.MULTILINE)
 
 
-@pytest.mark.slow
-def test_the_tutorial(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def follow(page):
     names = {}
-    for language, text in blocks((ROOT / "docs/tutorial.md").read_text(encoding="utf-8")):
+    for language, text in blocks((ROOT / "docs" / page).read_text(encoding="utf-8")):
         if language == "yaml":
             save(text)
         elif language == "console":
@@ -53,13 +53,32 @@ def test_the_tutorial(tmp_path, monkeypatch):
                 pattern = re.escape(steady(shown)).replace(re.escape("...\n"), ".*").replace(re.escape("..."), ".*")
                 assert re.fullmatch(pattern, steady(printed := shell(command)), re.DOTALL), f"{command}\n{printed}"
         elif language == "pycon":
-            session = doctest.DocTestParser().get_doctest(text, names, "the tutorial", None, 0)
+            session = doctest.DocTestParser().get_doctest(text, names, page, None, 0)
             assert not doctest.DocTestRunner(verbose=False).run(session, clear_globs=False).failed
             names = session.globs
         else:
             assert text.startswith("pip install"), f"this block was not run:\n{text}"
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("tutorial.md")
     assert len(Path("scores.csv").read_text().splitlines()) == 1 + 54
     assert "<img" in Path("modes.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_guide_to_genotypes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "examples/cohort/make.py", ".")
+    follow("genotypes.md")
+    flagged = ['id="linkage"' in Path(name).read_text(encoding="utf-8") for name in ("first.html", "ancestry.html")]
+    assert flagged == [True, False]
+    people = pd.read_table("covariates.txt").merge(pd.read_table("populations.txt", sep=" "))
+    scores = people[["PC1", "PC2"]]
+    within = scores - scores.groupby(people.population).transform("mean")
+    assert len(people) == 600 and (within.var() < 0.05 * scores.var()).all()
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def show(result: str, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(tables.summary(model), indent=2))
     else:
-        click.echo("".join(f"{heading:<10} {text}\n" for heading, text in model._result.understood))
+        click.echo("".join(f"{heading:<10} {text}\n" for heading, text in model._result.understood), err=True)
         tables.print_modes(model)
 
 

@@ -115,6 +115,7 @@ OTHER_MATHEMATICS = {
     "sample_dims": "lat",
     "select": TROPICS,
     "n_components": 3,
+    "exclude": TROPICS,
     "log1p": True,
     "prune": {"window": 9, "r2": 0.5},
     "center": False,

@@ -80,6 +80,7 @@ def test_hapmap_without_regions_and_relatives(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.mostly_slow(quick=1)
+@pytest.mark.filterwarnings("ignore:Samples that were not in the fit shrink")
 def test_the_excluded_people_are_projected_from_the_result_alone(tmp_path, small_blocks, solver):
     calls, out = cohort(), [0, 7, 8, 60]
     bed = write(tmp_path / "a", calls)

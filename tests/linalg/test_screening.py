@@ -86,7 +86,7 @@ def test_pruning_keeps_as_many_as_plink2(tmp_path):
     assert 0.95 * len(theirs) <= kept_by(model).sum() < 500
 
 
-@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["bed", "integers", "dask", "sparse"])
 @pytest.mark.parametrize("window", [2, 300])
 def test_pruning_follows_its_definition_in_any_chunks(form, window, kernels, small_blocks, tmp_path):
