@@ -73,7 +73,7 @@ def test_winter_nao_from_monthly_means_and_a_model_run_projected(archive):
     expected = reference(means, 2, weights=weights)
     assert_matches(model, expected)
     nao = model.dataset.sel(mode=1)
-    assert nao.components.sel(lat=40, lon=340) * nao.components.sel(lat=70, lon=340) < 0
+    assert nao.components.sel(lat=40, lon=-20) * nao.components.sel(lat=70, lon=-20) < 0
     assert abs(xr.corr(nao.scores, winters(index))) > 0.95
 
     # The model has its own calendar, runs from south to north, and counts longitude from -180.

@@ -209,14 +209,15 @@ def test_fit_transform_and_reconstruct(seed, small_blocks, request, tmp_path):
 
     expected = np.full((len(plain.rows), MODES), np.nan)
     expected[plain.rows] = plain.scores * signs / spread
-    scores = model.transform(data, select=settings["select"], exclude=settings.get("exclude")).compute()
+    same_samples = {"select": settings["select"], "exclude": settings.get("exclude")}
+    scores = model.transform(data, **same_samples).compute()
     for found in [scores, *([dataset.scores] if settings["scores"] else [])]:
         np.testing.assert_allclose(found / spread, expected, atol=5e-3)
 
     if seed % 4 == 1:  # each mode is stretched by one factor
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*were in the fit", pipeline.PipelineWarning)
-            corrected = model.transform(data, select=settings["select"], correct_shrinkage=True).values
+            corrected = model.transform(data, **same_samples, correct_shrinkage=True).values
         gain = np.nansum(corrected * scores, axis=0) / np.nansum(scores**2, axis=0)
         assert (gain > 1 - 1e-6).all()
         np.testing.assert_allclose(corrected / gain / spread, expected, atol=5e-3)

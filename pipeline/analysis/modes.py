@@ -19,7 +19,7 @@ def require_principal(result: Result, work: str) -> None:
 def headline(result: Result) -> str:
     attrs, count = result.dataset.attrs, result.dataset.sizes[MODE]
     share = result.principal("explained_variance_ratio").sum()  # the shares of oblique modes do not add up
-    kind = f"{result.method['method']} " if result.method else ""
+    kind = "rotated " if result.method else ""
     return (
         f"{count:,} {kind}{'mode holds' if count == 1 else 'modes hold'} {share:.1%} of the variance of "
         f"{attrs['n_samples']:,} samples × {attrs['n_features']:,} features"

@@ -219,6 +219,7 @@ def test_the_excluded_rows_of_a_table_can_be_added_later(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Samples that were not in the fit shrink")
 def test_a_changed_file_is_other_work(bed, tmp_path, caplog):
     (tmp_path / "job.yaml").write_text("input: a.bed\nmissing: mean\nexclude: {sample: {file: x.txt}, regions: r.txt}")
     (tmp_path / "x.txt").write_text("003\n")

@@ -58,7 +58,7 @@ def cases():
         "several sample dimensions": (ensemble, {"sample_dims": ["member", "time"]}),
         "several variables": (
             xr.Dataset({"sst": field, "z": levels(), "index": field.isel(lat=0, lon=0, drop=True)}),
-            {},
+            {"variables": ["sst", "z", "index"]},
         ),
         "a number for each variable": (table().to_dataset("feature"), {}),
         "spectrum": (spectrum, {}),

@@ -17,6 +17,7 @@ CASES = cases()
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.mostly_slow(quick=4)
+@pytest.mark.filterwarnings("ignore:The variable .* holds nearly all")
 def test_every_plot_draws_something(name):
     data, settings = CASES[name]
     plot, axes = pipeline.fit(data, n_components=2, **settings).plot, Figure().subplots(1, 6)

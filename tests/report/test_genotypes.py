@@ -17,7 +17,7 @@ def test_hapmap_is_coloured_by_population_and_has_no_mode_of_one_region(tmp_path
     bed, table = shared("genotypes/hapmap3.bed"), shared("genotypes/populations.txt")
     settings = BINOMIAL | {"n_components": 6, "labels": table, "exclude": {"population": "ASW"}}
     model = pipeline.fit(bed, output=tmp_path / "r.zarr", **settings)
-    model.transform(bed, labels=table, select={"population": "ASW"}, output=tmp_path / "s.zarr")
+    model.transform(bed, labels=table, select={"population": "ASW"}, correct_shrinkage=True, output=tmp_path / "s.zarr")
     page = report_on(tmp_path / "r.zarr", "--projected", tmp_path / "s.zarr", "--modes", 1)
     texts = page.pictures["Scores of modes 1 and 2"]
     assert {"population", "CEU", "ASW"} <= set(texts) and any(each.startswith("Projected") for each in texts)
@@ -40,7 +40,9 @@ def test_a_chromosome_stays_text_and_a_table_colours_the_projected(tmp_path):
     variants = sites(550).astype({"chr": str}).replace({"chr": {"5": "<i>$x$"}})
     bed = write(tmp_path / "a", with_inversion(cohort(200, 550), slice(210, 230)), variants)
     settings = BINOMIAL | {"n_components": 5, "exclude": {"sample": "007"}}
-    pipeline.fit(bed, output=tmp_path / "r.zarr", **settings).transform(bed, output=tmp_path / "s.csv")
+    pipeline.fit(bed, output=tmp_path / "r.zarr", **settings).transform(
+        bed, correct_shrinkage=False, output=tmp_path / "s.csv"
+    )
     (tmp_path / "t.txt").write_text(
         "IID group\n" + "".join(f"{i:03} {'lone' if i == 7 else 'x'}\n" for i in range(200))
     )

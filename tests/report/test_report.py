@@ -33,7 +33,7 @@ def test_the_tables_hold_the_extremes_and_the_settings(tmp_path):
 @pytest.mark.slow
 def test_several_variables_without_scores(tmp_path):
     data = xr.Dataset({"z": levels(), "index": 9 * levels().isel(lat=0, lon=0, level=1, drop=True)})
-    pipeline.fit(data, n_components=1, scores=False, output=tmp_path / "r.zarr")
+    pipeline.fit(data, variables=["z", "index"], n_components=1, scores=False, output=tmp_path / "r.zarr")
     page = report_on(tmp_path / "r.zarr")
     assert "without scores" in page.html
     assert {row[0] for row in page.tables[1][1:]} == {"z", "index"}
