@@ -89,9 +89,17 @@ def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budg
 
 
 def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iterator[Route]:
-    size, is_large = stored.layout.nbytes, stored.layout.nbytes >= COMPILED_FROM_BYTES
-    for compiled in (False, True)[: 1 + is_large]:
-        yield (as_stored := best_way(problem, solver, stored, Way(compiled=compiled), budget))
+    size = stored.layout.nbytes
+    starts = [plain := best_way(problem, solver, stored, Way(), budget)]
+    if size >= COMPILED_FROM_BYTES:
+        fast = best_way(problem, solver, stored, Way(compiled=True), budget)
+        threads = fast.threads(budget), plain.threads(budget)
+        # Under a tight limit, the compiler's memory may cost more threads than its kernels make up for.
+        if threads[0] >= threads[1] or fast.seconds * threads[1] < plain.seconds * threads[0]:
+            starts.append(fast)
+    for as_stored in starts:
+        yield as_stored
+        compiled = as_stored.way.compiled
         if as_stored.matrix.panels.packed:  # nothing is cheaper to read again
             continue
         # Restaging also pays where it spares decoding the same chunks many times.

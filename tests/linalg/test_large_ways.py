@@ -102,6 +102,14 @@ def test_the_input_is_kept_only_within_the_limit(monkeypatch, tmp_path):
         assert is_kept == (limit == 4e9) and 1.92e9 * is_kept < plan.peak_memory_bytes <= limit
 
 
+def test_compiled_kernels_are_not_bought_with_half_the_threads(monkeypatch, tmp_path):
+    monkeypatch.setattr("pipeline.runtime.machine.cores", lambda: 2)
+    zarr.create_array(tmp_path / "in.zarr", shape=(1_000_000, 512), chunks=(32_768, 512), dtype="f4")
+    for limit in ("768MB", "2GB"):
+        plan = pipeline.plan(tmp_path / "in.zarr", n_components=20, memory_limit=limit, output=tmp_path / "out")
+        assert plan.threads == 2 and ("the kernels are compiled" in plan.notes) == (limit == "2GB")
+
+
 def cohort():
     random = np.random.default_rng(0)
     frequencies = random.uniform(0.05, 0.95, (4, 900))[random.integers(4, size=75)]
