@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.core.boxes import Array, Box, shape_of
+from pipeline.core.boxes import Array, Box, shape_of, whole
 from pipeline.core.memory import Footprint
 from pipeline.core.records import record
 from pipeline.errors import InputError, SettingsError
@@ -85,13 +85,13 @@ class CountingPass(Job[Counts]):
 
 
 def _by_column(counts: Counts, layout: Layout) -> Array:
-    whole = np.zeros((3, layout.n_features))
+    by_column = np.zeros((3, layout.n_features))
     for key, each in counts.items():
         part, *ends = map(int, key.split())
         box = tuple(map(slice, ends[::2], ends[1::2]))
-        own = whole[:, layout.columns()[part]].reshape(3, *layout.feature_shape(layout.fields[part]))
+        own = by_column[:, layout.columns()[part]].reshape(3, *layout.feature_shape(layout.fields[part]))
         own[:, *box] = each.reshape(3, *shape_of(box))
-    return whole
+    return by_column
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,7 @@ class Screening:
         if self.settings.min_maf is not None:
             founders = np.ones(layout.sample_shape, bool)
             if (label := self.data.labels(layout.sample_dims).get(FOUNDER)) is not None and label.dtype == bool:
-                box = tuple(map(slice, (0,) * founders.ndim, founders.shape))
-                founders = spread(label, layout.sample_dims, box).reshape(founders.shape)
+                founders = spread(label, layout.sample_dims, whole(founders.shape)).reshape(founders.shape)
             if not founders.any():
                 raise InputError("min_maf counts the alleles of founders, and every sample has a parent listed.")
         return CountingPass(Panels(layout, wide=True), self._genotypes, founders, self.compiled)

@@ -50,9 +50,8 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
         touch_blas_workspace()
         start = time.monotonic()
         # NumPy's warnings are off because the jobs look for NaN and overflow, and report them with their labels.
-        job, read = work.job, _reader(work.job.scan, supplied, check)
-        with np.errstate(all="ignore"), closing(_reads(job.scan, segment, read)) as reads:
-            partial = job.fold(reads)
+        with np.errstate(all="ignore"), closing(_reads(work.job.scan, segment, supplied, check)) as reads:
+            partial = work.job.fold(reads)
         check()
         if _worth_saving(work.job, time.monotonic() - start):
             work.checkpoints.save(name, partial)
@@ -84,7 +83,7 @@ def merge_partials(work: Work, first: Any, second: Any) -> Any:
         return work.job.merge(first, second)
 
 
-def _reader(scan: Scan, supplied: Sequence[Any], check: Check) -> Callable[..., tuple[int, list[Block]]]:
+def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) -> Reads:
     def read(number: int, slot: int = 0) -> tuple[int, list[Block]]:
         check()
         blocks, given = [], iter(supplied)
@@ -103,10 +102,6 @@ def _reader(scan: Scan, supplied: Sequence[Any], check: Check) -> Callable[..., 
             blocks.append(Block(part, place, box, values))
         return number, blocks
 
-    return read
-
-
-def _reads(scan: Scan, segment: range, read: Callable[..., tuple[int, list[Block]]]) -> Reads:
     if len(segment) == 1 or not any(part.field.reader.cost.remote for part in scan.parts):
         yield from map(read, segment)
         return
