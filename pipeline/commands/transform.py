@@ -17,13 +17,14 @@ from pipeline.commands.session import Session, readable
 from pipeline.commands.shrinkage import treat_shrinkage
 from pipeline.commands.tables.eigenvec import Eigenvec, is_eigenvec
 from pipeline.commands.tables.sheets import Sheet
-from pipeline.commands.tables.table_output import TableOutput
+from pipeline.commands.tables.table_output import TableOutput, are_parts
 from pipeline.commands.tables.writing import disk_bytes, holds_vectors, is_table, sheet_for, writing_footprint
 from pipeline.core import memory
 from pipeline.core.boxes import Array, whole
 from pipeline.core.memory import Footprint
 from pipeline.core.progress import log
 from pipeline.errors import SettingsError
+from pipeline.kernels.device import COMPILER_BYTES
 from pipeline.labels.conforming import open_like
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.projector import Projector, warn_if_pulled_in
@@ -35,6 +36,8 @@ from pipeline.sources.arrays import field_of
 from pipeline.sources.source import Field, Source
 from pipeline.store.result import for_users
 from pipeline.store.sinks import Piece, Sink
+
+COMPILED_FROM_BYTES = 1_000_000_000  # below this, one pass cannot make up for the time to load the kernels
 
 
 @dataclass(frozen=True)
@@ -70,20 +73,18 @@ class Transform(OnResult, DatasetCommand):
         sheets = [self._sheet(scoring)] if is_table(self.settings.output) else []
         if known := known_scores(scoring, self.result, self.settings, session.fingerprint):
             return _write_known(known, scoring, session, sheets)
-        ways = list(_ways(scoring, session, sheets))
-        smallest = min(ways, key=lambda way: memory.peak(way.footprints, 1, runtime.budget))
-        way = next((way for way in ways if memory.threads_within(way.footprints, runtime.budget)), smallest)
-        projector.holds_model = way.holds_model
+        way = _choose(scoring, session, sheets)
+        projector.holds_model, projector.compiled = way.holds_model, way.compiled
 
         size = layout.n_samples * projector.outputs * scoring.dtype.itemsize
         parts, written = disk_bytes(sheets, workspace) if sheets else (0, size)
         ragged = workspace.output is not None and not way.stored.wide and not way.stored.grids[0].is_regular
-        scratch = layout.nbytes * way.restaged + size * bool(ragged or sheets) + parts
-        route = f"{way.stored.wide} {way.restaged} {scoring.data.source.selection}"
+        scratch = layout.nbytes * way.restaged + size * bool(ragged or sheets) * (not way.direct) + parts
+        route = f"{way.stored.wide} {way.restaged} {way.direct} {scoring.data.source.selection}"
         output = session.start("This transform", way.footprints, written, scratch, route)
         if way.survey:
             projector.recipe = replace(projector.recipe, sizes=way.survey.run(runtime).sizes)
-        output = TableOutput(workspace, runtime, sheets) if sheets else output
+        output = TableOutput(workspace, runtime, sheets, way.direct) if sheets else output
         _write_scores(
             scoring, way.stored.restage(workspace.spools / "input", runtime) if way.restaged else way.stored, output
         )
@@ -124,8 +125,39 @@ class _Way(NamedTuple):
     stored: Panels
     restaged: bool
     holds_model: bool
-    footprints: list[Footprint]
+    footprints: list[Footprint]  # the first is of the projection
     survey: Survey | None
+    direct: bool = False  # the projection writes the table's parts itself
+    compiled: bool = False
+
+
+def _choose(scoring: Scoring, session: Session, sheets: list[Sheet]) -> _Way:
+    budget, ways = session.runtime.budget, list(_ways(scoring, session, sheets))
+    smallest = min(ways, key=lambda way: memory.peak(way.footprints, 1, budget))
+    way = next((way for way in ways if memory.threads_within(way.footprints, budget)), smallest)
+    threads = max(1, memory.threads_within(way.footprints, budget))
+    for hastened in (_compiled, functools.partial(_direct, sheets)):  # each takes memory, and is not worth a thread
+        if (faster := hastened(way, scoring)) and memory.threads_within(faster.footprints, budget) >= threads:
+            way = faster
+    return way
+
+
+def _compiled(way: _Way, scoring: Scoring) -> _Way | None:
+    projector, layout = scoring.projector, scoring.data.layout
+    if layout.nbytes < COMPILED_FROM_BYTES or not projector.is_affine or way.stored.sparse:
+        return None
+    footprints = [replace(each, resident=each.resident + COMPILER_BYTES) for each in way.footprints]
+    return way._replace(footprints=footprints, compiled=True)
+
+
+def _direct(sheets: list[Sheet], way: _Way, scoring: Scoring) -> _Way | None:
+    if not sheets or way.stored.wide or way.restaged or scoring.own:
+        return None
+    if not are_parts(way.stored.score_grid(scoring.projector.outputs), sheets[0]):
+        return None
+    (projecting, *others), writing = way.footprints, writing_footprint(sheets)
+    both = replace(projecting, task=projecting.task + writing.task, shared=projecting.shared + writing.shared)
+    return way._replace(footprints=[both, *others], direct=True)
 
 
 def _ways(scoring: Scoring, session: Session, sheets: list[Sheet]) -> Iterator[_Way]:

@@ -81,7 +81,9 @@ class DenseTile(Tile):
         return sizes_of(self.values, squared, self.window, self.dtype == np.float32)
 
     def scale_rows(self, factors: Array) -> None:
-        self.values, self._written = scaled_rows(self.values, factors, self._out()), True
+        out = self._out()
+        dtype = out.dtype if are_moderate(factors) else factors.dtype
+        self.values, self._written = np.multiply(self.values, factors[:, None].astype(dtype), out, dtype=dtype), True
 
     def map(self, function: Callable[[Array], object]) -> None:
         if not self._written:
@@ -134,9 +136,9 @@ class DenseTile(Tile):
         return sum_of_squares(self.values)
 
 
-def scaled_rows(raw: Array, factors: Array, out: Array) -> Array:
-    dtype = out.dtype if factors.max() < 1e30 and factors.min(where=factors > 0, initial=1) > 1e-30 else factors.dtype
-    return np.asarray(np.multiply(raw, factors[:, None].astype(dtype), out=out, dtype=dtype))
+def are_moderate(factors: Array) -> bool:
+    """Whether float32 holds them with all its digits."""
+    return bool(factors.max() < 1e30 and factors.min(where=factors > 0, initial=1) > 1e-30)
 
 
 def _like(raw: Array, name: str, dtype: np.dtype[Any], columns: int | None = None) -> Array:

@@ -4,6 +4,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from pipeline.core.boxes import Array
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.sparse import SparseTile
 from pipeline.kernels.tile import Tile, Window
@@ -11,6 +12,7 @@ from pipeline.kernels.totals import Kernel, Total
 
 STRIP = 32  # compiled products take so many columns at once, so fewer cost no less
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
+COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 
 
 class Summing(Generic[Total]):
@@ -38,6 +40,11 @@ class Device:
 
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)
+
+    def product(self, operand: Any, other: Array) -> Array:
+        """It lasts until this thread's next one."""
+        product: Array = operand @ other
+        return product
 
 
 def load_compiled() -> None:

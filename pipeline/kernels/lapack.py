@@ -59,6 +59,10 @@ def packed_scatter(rows: Array, out: Array, add: bool) -> None:
         out[:] = getattr(lapack, name)(size, count, 1, matrix, add, out, uplo=b"L", trans=layout, overwrite_c=True)
 
 
+def packed(symmetric: Array) -> Array:
+    return np.asarray(lapack.dtrttf(symmetric, uplo=b"L")[0])
+
+
 def packed_diagonal(packed: Array, size: int) -> Array:
     rectangle = packed.reshape(-1, (size + 1) // 2, order="F")
     if size % 2:

@@ -9,7 +9,8 @@ import numpy as np
 from pipeline.core.boxes import Array, Box, shape_of
 from pipeline.core.names import WEIGHT
 from pipeline.errors import GapError, PipelineWarning
-from pipeline.kernels.cutting import cut, tile_length
+from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
+from pipeline.kernels.device import device_of
 from pipeline.kernels.sizes import sizes_of
 from pipeline.kernels.tile import BadValueError, Tile, Window
 from pipeline.labels.layout import Data, flat_positions
@@ -61,7 +62,7 @@ class Projector:
         self.absent_gram = np.zeros((self.modes, self.modes))  # over fitted features that the data lacks
         self.gain = np.ones(self.modes)  # multiplies the principal scores
         self.divisor = np.ones(self.modes)  # of the result's own scores, as far as they are given out
-        self.holds_model = self.marks_gaps = False
+        self.holds_model = self.marks_gaps = self.compiled = False
         self._slices: dict[tuple[int, str], _Slice] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,6 +75,13 @@ class Projector:
     def mark_gaps(self) -> None:
         """After each sample's scores, give a number that differs between samples whose gaps are in other places."""
         self.marks_gaps, self.outputs = True, len(self.divisor) + 1
+
+    @property
+    def is_affine(self) -> bool:
+        """Whether a tile is only scaled, centred and multiplied, which the compiled kernels do in fewer sweeps."""
+        return (
+            self.dtype == self.recipe.tile_dtype(self.dtype) == np.float32 and self.folds_tail and self.flipped is None
+        )
 
     @property
     def model_bytes(self) -> int:
@@ -117,7 +125,18 @@ class Projector:
             else:
                 some = block if run.stop - run.start == block.shape[1] else block[:, run]
             dtype, length = recipe.tile_dtype(self.dtype), tile_length(some.shape[1], 8)
-            tiles = cut(some, window, dtype, length, by_rows=True, genotypes=recipe.genotypes, sparse=self.takes_sparse)
+            if self.compiled:
+                length = min(length, cached_tile_length(some.shape[1], square=False))
+            tiles = cut(
+                some,
+                window,
+                dtype,
+                length,
+                by_rows=True,
+                genotypes=recipe.genotypes,
+                sparse=self.takes_sparse,
+                device=device_of(self.compiled),
+            )
             try:
                 for lines, tile in tiles:
                     self._add(sums[lines], tile, model)
@@ -201,7 +220,7 @@ class Projector:
 
     def _solve(self, sums: Array) -> Array:
         modes = self.modes
-        scores = sums[:, :modes].copy()
+        scores = sums[:, :modes]
         # Least squares on the features present, so that scores do not shrink with the absent ones.
         present = np.eye(modes) - self.absent_gram
         if self.recipe.missing == "project":
@@ -212,11 +231,10 @@ class Projector:
             scores = np.linalg.solve(system, scores[:, :, None])[:, :, 0]
         elif self.absent_gram.any():
             scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
-        scores *= self.gain
-        unmixing = self.models[0].unmixing
-        scores = scores[:, : len(self.divisor)] if unmixing is None else scores @ unmixing[: len(self.divisor)].T
-        scores /= self.divisor
-        return scores
+        unmixing, given = self.models[0].unmixing, slice(len(self.divisor))
+        if unmixing is None:
+            return np.asarray(scores[:, given] * (self.gain[given] / self.divisor))
+        return np.asarray(scores @ (unmixing[given] * self.gain / self.divisor[:, None]).T)
 
 
 def _add_gram_over_gaps(grams: Array, holes: Array, counts: Array, directions: Array) -> None:

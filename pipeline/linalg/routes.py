@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.core import memory
 from pipeline.core.location import Location
 from pipeline.core.memory import Budget, Footprint
-from pipeline.kernels.device import load_compiled
+from pipeline.kernels.device import COMPILER_BYTES, load_compiled
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
 from pipeline.linalg.factors import writing_footprint
@@ -39,7 +39,6 @@ _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
 _STEP_SECONDS = 0.02  # of an iterative solver, however small the data
 _KEEPING_SECONDS = 1e-9  # for a byte of fresh memory
 _COMPILING_SECONDS = 0.7  # to load numba and the kernels
-_COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
@@ -231,7 +230,7 @@ class Route:
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         design = self.problem.recipe.design
         resident = readers + self.problem.data.layout.n_samples * (design.sample_bytes if design else 0)
-        resident += _COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
+        resident += COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
         resident += 3 * self.stored.layout.n_features * bool(self.screening)
         resident += 16 * self.stored.layout.n_samples * any(job.measures for job in self.survey.passes)
         return [replace(each, resident=resident) for each in footprints]

@@ -101,17 +101,16 @@ class ScorePass(Gathering):
     def __init__(self, scan: Scan, tiling: Tiling, directions: Array, offset: Array, sink: Sink) -> None:
         self.scan, self.tiling, self.directions, self.offset, self.sink = scan, tiling, directions, offset, sink
         panels, modes = tiling.panels, len(offset)
-        self.shared_bytes = 16 * directions.size
-        self.work_bytes = tiling.work_bytes(modes) + panels.lines * modes * (8 + 3 * panels.layout.score_dtype.itemsize)
+        self.shared_bytes, self.dtype = 16 * directions.size, panels.layout.score_dtype
+        self.work_bytes = tiling.work_bytes(modes) + 4 * panels.lines * modes * self.dtype.itemsize
 
     def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
         tiling, modes = self.tiling, len(self.offset)
-        scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), tiling.dtype)
+        scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), self.dtype)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
-            part[...] = tile.operand(tiling.dtype) @ self.directions
-            if self.offset.any():
-                part += self.offset
+            product = tiling.device.product(tile.operand(tiling.dtype), self.directions)
+            part[...] = product + self.offset if self.offset.any() else product
             if not tile.live.all():
                 part[~tile.live] = np.nan
         return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -43,13 +42,6 @@ def flush(path: Path) -> None:
     except OSError:
         if not path.is_dir():  # not every file system can flush a folder
             raise
-
-
-def start_flush(file: Any) -> None:
-    """Have Linux start to write an open file to the disk, so that the run's last flush finds little left."""
-    if hasattr(os, "posix_fadvise"):
-        file.flush()
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def flush_all(paths: Sequence[Path]) -> None:

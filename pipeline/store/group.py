@@ -23,8 +23,8 @@ from pipeline.core.location import Location, at_once
 from pipeline.errors import InputError
 from pipeline.sources.cf import are_dates
 from pipeline.sources.source import as_text
-from pipeline.store.durability import start_flush
 from pipeline.store.sinks import Piece, Sink
+from pipeline.store.write_behind import writing_behind
 
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
 # Floats hardly compress, so the fastest level; the checksum turns a damaged chunk into an error.
@@ -64,11 +64,10 @@ class ZarrSink(Sink):
             chunk = np.full(array.chunks, array.fill_value, values.dtype)
             chunk[whole(values.shape)] = values
         chunk = _TEXT.encode(chunk.ravel()) if is_text else np.ascontiguousarray(chunk, array.dtype.newbyteorder("<"))
-        with (self.place / array.metadata.encode_chunk_key(place)).writing() as file:
+        with writing_behind(self.place / array.metadata.encode_chunk_key(place)) as file:
             compressor = zstandard.ZstdCompressor(_CODEC.level, write_checksum=_CODEC.checksum)
             with compressor.stream_writer(file, memoryview(chunk).nbytes, _PIECE_BYTES, closefd=False) as stream:
                 stream.write(chunk)
-            start_flush(file)
         return ()
 
     def _encode(self, values: Array) -> Array:

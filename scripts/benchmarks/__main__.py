@@ -25,11 +25,11 @@ class Bench:
     def prepare(self, entries: list[Entry]) -> None:
         stores = dict.fromkeys(each.store for each in entries)
         subprocess.run([sys.executable, "-m", "benchmarks.stores", self.folder, *stores], check=True)
-        for file in (file for store in stores for file in (self.folder / store, *(self.folder / store).rglob("*"))):
-            if file.is_file():  # into the page cache, so that the first contestant pays no more than the rest
-                subprocess.run(["cat", file], stdout=subprocess.DEVNULL, check=True)
 
     def run(self, entry: Entry, code: Path = CHECKOUT) -> Facts:
+        # Into the page cache, before every run: some machines drop what has not been read for a minute.
+        files = ["find", self.folder / entry.store, "-type", "f", "-exec", "cat", "{}", "+"]
+        subprocess.run(files, stdout=subprocess.DEVNULL, check=True)
         facts = measure(entry.contestant, self.folder / entry.store, entry.options, self.seconds, self.memory, code)
         if "variances" in facts:
             expected = json.loads((self.folder / f"{entry.store}.json").read_text())

@@ -9,7 +9,7 @@ from pipeline.core.buffers import buffer
 from pipeline.core.moments import Mean
 from pipeline.kernels.compiled import sweeps
 from pipeline.kernels.compiled.products import DenseOperand
-from pipeline.kernels.dense import INFINITY, NO_GENOTYPE, DenseTile, scaled_rows
+from pipeline.kernels.dense import INFINITY, NO_GENOTYPE, DenseTile, are_moderate
 from pipeline.kernels.gaps import Gaps
 from pipeline.kernels.sizes import sizes_of
 from pipeline.kernels.tile import Window
@@ -18,7 +18,7 @@ _SHIFT, _FACTOR, _CONSTANT, _FILLING = range(4)
 
 
 class FusedTile(DenseTile):
-    """Notes what is to be done to each column, and does it all when the values are wanted.
+    """Notes what is to be done to each row and column, and does it all when the values are wanted.
 
     From then on, and for anything but centring and scaling, it is a plain DenseTile.
     """
@@ -28,6 +28,7 @@ class FusedTile(DenseTile):
     ) -> None:
         self._lowest, self._columns = 0.0 if genotypes else -np.inf, np.arange(raw.shape[1])
         self._mean: Mean | None = None
+        self._factors: Array | None = None  # of the rows
         self._affine: Array | None = None  # as `sweeps.write` takes it, once the tile is centred
         super().__init__(raw, dtype, window, genotypes, whole=whole)
         self._is_untouched = True
@@ -35,7 +36,7 @@ class FusedTile(DenseTile):
     @property
     def values(self) -> Array:
         if self._is_untouched:
-            self.values = self._prepared() if self._affine is not None else self._kept(self._values)
+            self.values = self._prepared() if self._affine is not None else self._kept(self._scaled())
         return self._values
 
     @values.setter
@@ -49,12 +50,17 @@ class FusedTile(DenseTile):
     def _kept(self, matrix: Array) -> Array:
         return matrix if len(self._columns) == matrix.shape[1] else matrix[:, self._columns]
 
+    def _scaled(self, rows: slice = slice(None)) -> Array:
+        if self._factors is None:
+            return self._values[rows]
+        return np.asarray(np.multiply(self._values[rows], self._factors[rows, None], dtype=self.dtype))
+
     def _prepared(self) -> Array:
         raw, shape = self._values, (len(self.live), len(self._columns))
         assert self._affine is not None
         by_rows = sweeps.order_of(raw) == "C"
         out = buffer("tile", shape, self.dtype) if by_rows else buffer("tile", shape[::-1], self.dtype).T
-        sweeps.write(raw, self._columns, self._affine.astype(self.dtype), self._lowest, out)
+        sweeps.write(raw, self._factors, self._columns, self._affine.astype(self.dtype), self._lowest, out)
         if not self.live.all():
             out[~self.live] = 0
         self._written = True
@@ -62,8 +68,8 @@ class FusedTile(DenseTile):
 
     def _survey(self, shift: Array) -> Mean:
         """Of all the block's columns. The shift should be a value of each, to keep the digits under a large mean."""
-        shift = np.nan_to_num(shift.astype(self.dtype), posinf=0, neginf=0)
-        counts, totals = sweeps.survey(self._values, shift, self._lowest)
+        shift = np.where(np.isfinite(shift), shift, 0).astype(self.dtype)
+        counts, totals = sweeps.survey(self._values, self._factors, shift, self._lowest)
         return Mean(counts, shift.astype(float), totals / np.maximum(counts, 1))
 
     def _find_gaps(self, genotypes: bool) -> Gaps:
@@ -96,17 +102,15 @@ class FusedTile(DenseTile):
         return sizes_of(self._values, squared, self.window, self.dtype == np.float32)
 
     def scale_rows(self, factors: Array) -> None:
-        """The scaled rows stand in for the block, so that the rest is still fused."""
-        if not self._is_raw or sweeps.order_of(self._values) != "C":
+        if not (self._is_raw and sweeps.order_of(self._values) == "C" and are_moderate(factors)):
             return super().scale_rows(factors)
-        out = buffer("scaled rows", self._values.shape, self.dtype)
-        self._values, self._mean = scaled_rows(self._values, factors, out), None
+        self._factors, self._mean = factors.astype(self.dtype), None
         return None
 
     def centre(self) -> Mean:
         if not self._is_raw:
             return super().centre()
-        mean = Mean(*(each[self._columns] for each in self._mean or self._survey(self._values[0])))
+        mean = Mean(*(each[self._columns] for each in self._mean or self._survey(self._scaled(slice(1))[0])))
         self._subtract(mean.shift, mean.offset)
         return mean
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled import scatter
+from pipeline.kernels import lapack
+from pipeline.kernels.compiled import narrow, scatter
 from pipeline.kernels.compiled.dense import FusedTile
 from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, new_strips
 from pipeline.kernels.compiled.packed import packed_tile
@@ -65,6 +66,12 @@ class _Scatter(_Summing[ScatterSum]):
         self._rough, self._random = kernel.rough and scatter.HAS_INTEGERS, np.random.default_rng(0)
         self._triangle, self._rows = scatter.Triangle(size), 0
 
+    def add(self, rows: Any) -> None:
+        if narrow.is_narrow(rows):
+            self._total.matrix[:] += lapack.packed(narrow.scatter_of(rows))
+        else:
+            super().add(rows)
+
     def _add(self, rows: Operand) -> None:
         if isinstance(rows, SparseOperand):
             return add_sparse_scatter(rows, self._total)
@@ -105,3 +112,6 @@ class CompiledDevice(Device):
         kind: Any = {Product: _Product, Scatter: _Scatter}.get(type(kernel), _Summing)
         summing: Summing[Total] = kind(kernel, size, self._lines)
         return summing
+
+    def product(self, operand: Any, other: Array) -> Array:
+        return narrow.product_of(operand, other) if narrow.is_narrow(operand) else super().product(operand, other)

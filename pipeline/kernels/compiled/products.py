@@ -6,8 +6,10 @@ BLAS first copies the tile into its own layout, which takes as long as the produ
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.operand import Operand
+from pipeline.kernels.compiled.operand import Operand, aligned_zeros, in_strips
 from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
 from pipeline.kernels.compiled.vectors import (
     LANES,
@@ -22,8 +24,8 @@ from pipeline.kernels.compiled.vectors import (
 )
 from pipeline.kernels.device import STRIP
 
-DEPTH = 256  # of the rows of a strip that stay in the first cache
-_THIN = 2 * STRIP  # with more columns, BLAS's copy pays
+_DEPTH = 256  # of the rows of a strip that stay in the first cache
+_THIN = 8 * STRIP  # with more columns, BLAS's copy pays
 
 
 class DenseOperand(Operand):
@@ -35,13 +37,15 @@ class DenseOperand(Operand):
         return DenseOperand(self.values.T)
 
     def add_product(self, strip: Array, out: Array) -> None:
-        _add_product(Strided.of(self.values), strip, out)
+        _add_product(Strided.of(self.values), strip[None], out)
 
     def __matmul__(self, other: Array) -> Array:
-        if other.shape[1] <= _THIN:
-            return super().__matmul__(other)
-        product: Array = self.values @ other.astype(self.dtype, copy=False)
-        return product
+        if other.shape[1] > _THIN:
+            return np.asarray(self.values @ other.astype(self.dtype, copy=False))
+        strips = in_strips(other, self.dtype)
+        out = aligned_zeros((self.shape[0], len(strips) * STRIP), self.dtype)
+        _add_product(Strided.of(self.values), strips, out)
+        return out[:, : other.shape[1]]
 
     def sum_of_squares(self) -> Array:
         return sum_of_squares(self.values)
@@ -51,34 +55,36 @@ class DenseOperand(Operand):
 
 
 @inlined
-def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offset: int) -> Any:
-    """`left[row : row + 6, start:stop]` times `LANES` columns of a strip, which begin at `offset`. As six vectors.
+def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offset: int, step: int, lanes: int) -> Any:
+    """`left[row : row + 6, start:stop]` times `lanes` columns of `right`, as six vectors.
 
-    Rows beyond the last repeat it.
+    Those columns begin at `offset`, and their rows are `step` apart. Rows of `left` beyond the last repeat it.
     """
     cells, last, down = left.cells, left.rows - 1, left.row_step
     a, b, c = row * down, min(row + 1, last) * down, min(row + 2, last) * down
     d, e, f = min(row + 3, last) * down, min(row + 4, last) * down, min(row + 5, last) * down
-    first = second = third = fourth = fifth = sixth = zeros(right, LANES)
+    first = second = third = fourth = fifth = sixth = zeros(right, lanes)
     for k in range(stop - start):
-        vector, place = load(right, offset + k * STRIP, LANES), (start + k) * left.column_step
+        vector, place = load(right, offset + k * step, lanes), (start + k) * left.column_step
         prefetch(cells, a + place + 32)  # the CPU cannot foresee a walk across rows
-        first = add_product(first, repeat(cells, a + place, LANES), vector)
-        second = add_product(second, repeat(cells, b + place, LANES), vector)
-        third = add_product(third, repeat(cells, c + place, LANES), vector)
-        fourth = add_product(fourth, repeat(cells, d + place, LANES), vector)
-        fifth = add_product(fifth, repeat(cells, e + place, LANES), vector)
-        sixth = add_product(sixth, repeat(cells, f + place, LANES), vector)
+        first = add_product(first, repeat(cells, a + place, lanes), vector)
+        second = add_product(second, repeat(cells, b + place, lanes), vector)
+        third = add_product(third, repeat(cells, c + place, lanes), vector)
+        fourth = add_product(fourth, repeat(cells, d + place, lanes), vector)
+        fifth = add_product(fifth, repeat(cells, e + place, lanes), vector)
+        sixth = add_product(sixth, repeat(cells, f + place, lanes), vector)
     return first, second, third, fourth, fifth, sixth
 
 
 @compiled
-def _add_product(left: Strided, strip: Array, out: Array) -> None:
-    depth = 4 * DEPTH if left.column_step == 1 else DEPTH
+def _add_product(left: Strided, strips: Array, out: Array) -> None:
+    """`out` has the strips' products side by side."""
+    depth, width = 4 * _DEPTH if left.column_step == 1 else _DEPTH, len(strips) * STRIP
     for start in range(0, left.columns, depth):
         stop = min(start + depth, left.columns)
         for row in range(0, left.rows, 6):
-            for lane in range(0, STRIP, LANES):
-                sums = six_rows(left, row, start, stop, strip, start * STRIP + lane)
+            for column in range(0, width, LANES):
+                offset = (column // STRIP * left.columns + start) * STRIP + column % STRIP
+                sums = six_rows(left, row, start, stop, strips, offset, STRIP, LANES)
                 for i in range(min(6, left.rows - row)):
-                    add_to(out, (row + i) * STRIP + lane, sums[i], LANES)
+                    add_to(out, (row + i) * width + column, sums[i], LANES)

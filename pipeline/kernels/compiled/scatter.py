@@ -1,4 +1,7 @@
-"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 16-bit integers."""
+"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 16-bit integers.
+
+A run of rows is first packed into strips, so that the inner loop reads both of its operands in order.
+"""
 
 from typing import Any
 
@@ -7,46 +10,52 @@ import numpy as np
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.operand import aligned_zeros
-from pipeline.kernels.compiled.products import DEPTH, six_rows
 from pipeline.kernels.compiled.sweeps import Strided, column_of, row_of, sum_of_squares
 from pipeline.kernels.compiled.vectors import (
     FEATURES,
     LANES,
+    add_product,
     add_to,
     compiled,
     converted,
     inlined,
     load,
+    prefetch,
     repeat,
+    store,
+    zeros,
 )
 from pipeline.kernels.device import STRIP
 
 HAS_INTEGERS = "avx2" in FEATURES
-ROUGH_ROWS = 2 * DEPTH
+DEPTH = 128 if LANES < STRIP else 256  # of the rows that are packed at once; AVX2 needs them in the first cache
+ROUGH_ROWS = 512
 _NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)
 _DITHER_RUN = len(_DITHER) // 2
+_PATCH = 8  # rows or columns that are copied together
 
 
 class Triangle:
     """The lower half of a symmetric matrix in float32, as strips that each start at the diagonal."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
-        self.cells = aligned_zeros((STRIP * sum(range(size, 0, -STRIP)),), np.float32)
+        self.size, self._padded = size, -(-size // STRIP) * STRIP
+        self.cells = aligned_zeros((STRIP * sum(range(self._padded, 0, -STRIP)),), np.float32)
         self.diagonal = np.zeros(size)  # exact, as far as it is asked for
-        self._strip = aligned_zeros((DEPTH, STRIP), np.float32)
+
+    def _strips(self, dtype: Any) -> Array:
+        return buffer("strips", (self._padded * DEPTH,), dtype)
 
     def add(self, rows: Array, with_diagonal: bool) -> None:
-        for run in even_slices(len(rows), DEPTH):
-            _add_scatter(Strided.of(rows[run].T), self._strip, None, self.cells)
+        _add_scatter(Strided.of(rows), self._strips(np.float32), None, self.cells)
         if with_diagonal:
             self.diagonal += sum_of_squares(rows)
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
         for run in even_slices(len(rows), ROUGH_ROWS):
-            part, steps = Strided.of(rows[run]), np.zeros(self.size + STRIP, np.float32)
+            part, steps = Strided.of(rows[run]), np.zeros(self._padded, np.float32)
             pairs = -(-part.rows // 2)
             words = buffer("integers", (self.size * pairs,), np.int32)
             self.diagonal += (squares := sum_of_squares(rows[run]))
@@ -55,11 +64,11 @@ class Triangle:
             starts = random.integers(0, _DITHER_RUN, max(self.size, 2 * pairs))
             if part.column_step == 1:
                 _round_rows(part, _DITHER, starts, per_step, words)
-                rounded = words.reshape(pairs, -1).T
+                rounded = words.reshape(pairs, -1)
             else:
                 _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
-                rounded = words.reshape(-1, pairs)
-            _add_scatter(Strided.of(rounded), self._strip.view(np.int32), steps, self.cells)
+                rounded = words.reshape(-1, pairs).T
+            _add_scatter(Strided.of(rounded), self._strips(np.int32), steps, self.cells)
 
     def empty_into(self, packed: Array, exact_diagonal: bool) -> Array:
         """Add it to a matrix in the format of `kernels.lapack`. Returns the diagonal that the products gave."""
@@ -69,38 +78,67 @@ class Triangle:
 
 
 @compiled
-def _add_scatter(left: Strided, strip: Array, steps: Any, triangle: Array) -> None:
-    """`triangle += left @ left.T`. Integers are multiplied by the `steps` of their row and column."""
-    origin = 0
-    for first in range(0, left.rows, STRIP):
-        _copy_strip(left, first, strip)
-        for lane in range(0, min(STRIP, left.rows - first), LANES):
-            for row in range(first + lane, left.rows, 6):
-                sums = six_rows(left, row, 0, left.columns, strip, lane)
-                for i in range(min(6, left.rows - row)):
-                    place = origin + (row + i - first) * STRIP + lane
-                    if steps is None:
-                        add_to(triangle, place, sums[i], LANES)
-                    else:
-                        scaled = converted(sums[i], steps) * repeat(steps, row + i, LANES)
-                        add_to(triangle, place, scaled * load(steps, first + lane, LANES), LANES)
-        origin += (left.rows - first) * STRIP
+def _add_scatter(rows: Strided, strips: Array, steps: Any, triangle: Array) -> None:
+    """`triangle += rows.T @ rows`. Integers are multiplied by the `steps` of their row and column."""
+    size = rows.columns
+    for start in range(0, rows.rows, DEPTH):
+        depth, origin = min(DEPTH, rows.rows - start), 0
+        _pack(rows, start, depth, strips)
+        for first in range(0, size, STRIP):
+            for column in range(first, min(first + STRIP, size), LANES):
+                for row in range(column, size, 4):
+                    place = origin + (row - first) * STRIP + column - first
+                    for ahead in range(4 * STRIP, 8 * STRIP, 16):
+                        prefetch(triangle, place + ahead)
+                    one, two, three, four = _four_rows(strips, _packed(row, depth), _packed(column, depth), depth)
+                    _add_row(triangle, place, one, steps, row, column)
+                    _add_row(triangle, place + STRIP, two, steps, row + 1, column)
+                    _add_row(triangle, place + 2 * STRIP, three, steps, row + 2, column)
+                    _add_row(triangle, place + 3 * STRIP, four, steps, row + 3, column)
+            origin += -((first - size) // STRIP) * STRIP * STRIP
 
 
 @inlined
-def _copy_strip(left: Strided, first: int, strip: Array) -> None:
-    """These rows, transposed. Lanes beyond the last row keep old values, whose products are never read."""
-    count = min(STRIP, left.rows - first)
-    if left.row_step == 1:
-        for k in range(left.columns):
-            values, target = column_of(left, k)[first:], strip[k]
-            for i in range(count):
-                target[i] = values[i]
+def _packed(column: int, depth: int) -> int:
+    """Where this column begins in the strips."""
+    return column // STRIP * STRIP * depth + column % STRIP
+
+
+@compiled
+def _pack(rows: Strided, start: int, depth: int, strips: Array) -> None:
+    """So many rows, as strips × rows × `STRIP`, padded with zeros."""
+    cells, _, size, down, across = rows
+    whole = size // STRIP * STRIP if across == 1 else 0
+    strips[size // STRIP * STRIP * depth :] = 0
+    for first in range(0, depth, _PATCH):
+        for column in range(0, whole, STRIP):
+            for k in range(first, min(first + _PATCH, depth)):
+                store(strips, column * depth + k * STRIP, load(cells, (start + k) * down + column, STRIP))
+    for column in range(whole, size):
+        source, target = start * down + column * across, _packed(column, depth)
+        for k in range(depth):
+            store(strips, target + k * STRIP, load(cells, source + k * down, 1))
+
+
+@inlined
+def _four_rows(strips: Array, left: int, right: int, depth: int) -> Any:
+    """The products of four columns with `LANES` others, by where they begin."""
+    one = two = three = four = zeros(strips, LANES)
+    for k in range(0, depth * STRIP, STRIP):
+        vector = load(strips, right + k, LANES)
+        one = add_product(one, repeat(strips, left + k, LANES), vector)
+        two = add_product(two, repeat(strips, left + k + 1, LANES), vector)
+        three = add_product(three, repeat(strips, left + k + 2, LANES), vector)
+        four = add_product(four, repeat(strips, left + k + 3, LANES), vector)
+    return one, two, three, four
+
+
+@inlined
+def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, column: int) -> None:
+    if steps is None:
+        add_to(triangle, place, sums, LANES)
     else:
-        for i in range(count):
-            values = row_of(left, first + i)
-            for k in range(left.columns):
-                strip[k, i] = values[k]
+        add_to(triangle, place, converted(sums, steps) * repeat(steps, row, LANES) * load(steps, column, LANES), LANES)
 
 
 @inlined
@@ -132,16 +170,19 @@ def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, ou
 
 @compiled
 def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, computed: Array, packed: Array) -> None:
+    """The packed matrix holds the first half of the columns as columns, and the others as rows."""
     size = len(diagonal)
     half, odd, origin = (size + 1) // 2, size % 2, 0
     height = size + 1 - odd
     for first in range(0, size, STRIP):
-        for i in range(first, size):
-            values = triangle[origin + (i - first) * STRIP :]
-            for j in range(first, min(first + STRIP, i + 1)):
-                value = np.float64(values[j - first])
-                if i == j:
-                    computed[i], value = value, diagonal[i] if exact_diagonal else value
-                packed[j * height + i + 1 - odd if j < half else (i - half + odd) * height + j - half] += value
-        origin += (size - first) * STRIP
+        for top in range(first, size, STRIP):
+            for j in range(first, min(first + STRIP, size)):
+                start, step = (j * height + 1 - odd, 1) if j < half else ((odd - half) * height + j - half, height)
+                own = origin + j - first - top * STRIP
+                if top == first:
+                    computed[j] = triangle[own + j * STRIP]
+                    packed[start + j * step] += diagonal[j] if exact_diagonal else computed[j]
+                for i in range(max(top, j + 1), min(top + STRIP, size)):
+                    add_to(packed, start + i * step, load(triangle, own + i * STRIP, 1), 1)
+            origin += STRIP * STRIP
     triangle[:], diagonal[:] = 0, 0

@@ -16,6 +16,7 @@ from pipeline.kernels.compiled.vectors import (
     prefetch,
     repeat,
     store,
+    times_row,
     where_at_least,
     zeros,
 )
@@ -43,10 +44,10 @@ class Strided(NamedTuple):
         cells = as_strided(matrix, ((rows - 1) * down + (columns - 1) * across + 1,), (size,), writeable=False)
         return cls(cells, rows, columns, down, across)
 
-    def folded(self) -> tuple[int, "Strided", "Strided"]:
+    def folded(self, allowed: bool = True) -> tuple[int, "Strided", "Strided"]:
         """Short rows joined into long ones: how many make one, those long ones, and the rows that are left."""
         cells, rows, columns, down, across = self
-        fold = -(-_SHORTEST_LINE // columns) if (down, across) == (columns, 1) else 1
+        fold = -(-_SHORTEST_LINE // columns) if allowed and (down, across) == (columns, 1) else 1
         joined = Strided(cells, rows // fold, columns * fold, down * fold, across)
         return fold, joined, self._replace(cells=cells[rows // fold * fold * down :], rows=rows % fold)
 
@@ -61,45 +62,52 @@ def column_of(matrix: Strided, column: int) -> Array:
     return matrix.cells[column * matrix.column_step :][: matrix.rows]
 
 
-def survey(matrix: Array, shift: Array, lowest: float) -> Array:
+def survey(matrix: Array, factors: Array | None, shift: Array, lowest: float) -> Array:
     """The count of each column's values, and their sum less its `shift`, which sets the precision.
 
-    NaN and anything below `lowest` is a gap.
+    NaN and anything below `lowest` is a gap. The rows of a matrix in C order can first be multiplied by `factors`.
     """
-    fold, joined, rest = Strided.of(matrix).folded()
+    fold, joined, rest = Strided.of(matrix).folded(factors is None)
     sums, shift, numbers = np.zeros((2, joined.columns)), np.tile(shift, fold), np.array([lowest, 1], shift.dtype)
     for part in (joined, rest)[: 1 + bool(rest.rows)]:
-        (_survey_rows if part.column_step == 1 else _survey_columns)(part, shift, numbers, sums)
+        if part.column_step == 1:
+            _survey_rows(part, factors, shift, numbers, sums)
+        else:
+            _survey_columns(part, shift, numbers, sums)
     return sums if fold == 1 else sums.reshape(2, fold, -1).sum(axis=1)
 
 
 @inlined
-def _departures(cells: Array, places: Any, ahead: int, shift: Any, numbers: Array, lanes: int) -> Any:
-    """The count and the sum of the vectors at these places."""
+def _departures(
+    cells: Array, places: Any, ahead: int, shift: Any, numbers: Array, lanes: int, factors: Any, row: int
+) -> Any:
+    """The count and the sum of the vectors at these places, which take the `factors` from this `row` on."""
     lowest, one = repeat(numbers, 0, lanes), repeat(numbers, 1, lanes)
     count = total = zeros(numbers, lanes)
     for place in places:
         prefetch(cells, place + ahead)
-        value = converted(load(cells, place, lanes), numbers)
+        value, row = times_row(converted(load(cells, place, lanes), numbers), factors, row), row + 1
         count = where_at_least(value, lowest, count + one, count)
         total = where_at_least(value, lowest, total + (value - shift), total)
     return count, total
 
 
 @compiled
-def _survey_rows(matrix: Strided, shift: Array, numbers: Array, sums: Array) -> None:
+def _survey_rows(matrix: Strided, factors: Any, shift: Array, numbers: Array, sums: Array) -> None:
     cells, rows, columns, down, _ = matrix
     whole, ahead = columns // _LANES * _LANES, _ROWS * down if columns < _LONG_ROW else 8 * _LANES
     for first in range(0, rows, _ROWS):
         start, stop = first * down, min(first + _ROWS, rows) * down
         for j in range(0, whole, _LANES):
             counts, totals = _departures(
-                cells, range(start + j, stop + j, down), ahead, load(shift, j, _LANES), numbers, _LANES
+                cells, range(start + j, stop + j, down), ahead, load(shift, j, _LANES), numbers, _LANES, factors, first
             )
             add_to(sums, j, counts, _LANES)
             add_to(sums, sums.shape[1] + j, totals, _LANES)
         for j in range(whole, columns):
-            count, total = _departures(cells, range(start + j, stop + j, down), ahead, load(shift, j, 1), numbers, 1)
+            count, total = _departures(
+                cells, range(start + j, stop + j, down), ahead, load(shift, j, 1), numbers, 1, factors, first
+            )
             add_to(sums, j, count, 1)
             add_to(sums, sums.shape[1] + j, total, 1)
 
@@ -112,10 +120,10 @@ def _survey_columns(matrix: Strided, shift: Array, numbers: Array, sums: Array) 
         start = j * across
         for first in range(start, start + whole, _ROWS * _LANES):
             places = range(first, min(first + _ROWS * _LANES, start + whole), _LANES)
-            counts, totals = _departures(cells, places, 32 * _LANES, repeat(shift, j, _LANES), numbers, _LANES)
+            counts, totals = _departures(cells, places, 32 * _LANES, repeat(shift, j, _LANES), numbers, _LANES, None, 0)
             add_to(lanes, 0, counts, _LANES)
             add_to(lanes, _LANES, totals, _LANES)
-        count, total = _departures(cells, range(start + whole, start + rows), 0, load(shift, j, 1), numbers, 1)
+        count, total = _departures(cells, range(start + whole, start + rows), 0, load(shift, j, 1), numbers, 1, None, 0)
         add_to(lanes, 0, count, 1)
         add_to(lanes, _LANES, total, 1)
         for lane in range(_LANES):
@@ -155,10 +163,10 @@ def _add_squares(matrix: Strided, squares: Array) -> None:
         squares[j] += total
 
 
-def write(matrix: Array, columns: Array, affine: Array, lowest: float, out: Array) -> None:
+def write(matrix: Array, factors: Array | None, columns: Array, affine: Array, lowest: float, out: Array) -> None:
     """Set `out` to these columns, each value as `(value - shift) * factor + constant` and each gap as `filling`.
 
-    `affine` has those four rows. `out` has the order that `order_of` gives.
+    `affine` has those four rows. `out` has the order that `order_of` gives. `factors` are those of `survey`.
     """
     cells, source, least = out.ravel(order="K"), Strided.of(matrix), np.array([lowest], out.dtype)
     if source.column_step != 1:
@@ -166,12 +174,12 @@ def write(matrix: Array, columns: Array, affine: Array, lowest: float, out: Arra
         return
     if len(columns) < source.columns:  # columns to leave out, such as land, come in runs
         edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)
-        _write_rows(source, columns[edges[:-1]], edges, affine, least, cells)
+        _write_rows(source, factors, columns[edges[:-1]], edges, affine, least, cells)
         return
-    fold, joined, rest = source.folded()
+    fold, joined, rest = source.folded(factors is None)
     tiled = affine if fold == 1 else np.tile(affine, fold)
     for part, own, target in ((joined, tiled, cells), (rest, affine, cells[joined.rows * joined.columns :])):
-        _write_rows(part, np.zeros(1, np.intp), np.array([0, part.columns]), own, least, target)
+        _write_rows(part, factors, np.zeros(1, np.intp), np.array([0, part.columns]), own, least, target)
 
 
 def order_of(matrix: Array) -> str:
@@ -180,7 +188,7 @@ def order_of(matrix: Array) -> str:
 
 @inlined
 def _write_patch(
-    matrix: Strided, rows: Any, column: int, j: int, affine: Array, lowest: Array, out: Array, lanes: int
+    matrix: Strided, factors: Any, rows: Any, column: int, j: int, affine: Array, lowest: Array, out: Array, lanes: int
 ) -> None:
     width, least = affine.shape[1], repeat(lowest, 0, lanes)
     shift, factor = load(affine, j, lanes), load(affine, width + j, lanes)
@@ -188,12 +196,14 @@ def _write_patch(
     for row in rows:
         place = row * matrix.row_step + column
         prefetch(matrix.cells, place + 8 * _LANES)
-        value = converted(load(matrix.cells, place, lanes), out)
+        value = times_row(converted(load(matrix.cells, place, lanes), out), factors, row)
         store(out, row * width + j, where_at_least(value, least, (value - shift) * factor + constant, filling))
 
 
 @compiled
-def _write_rows(matrix: Strided, firsts: Array, edges: Array, affine: Array, lowest: Array, out: Array) -> None:
+def _write_rows(
+    matrix: Strided, factors: Any, firsts: Array, edges: Array, affine: Array, lowest: Array, out: Array
+) -> None:
     """Each run of columns begins at one of the `firsts`, and goes between two of the `edges`."""
     for first in range(0, matrix.rows, _ROWS):
         rows = range(first, min(first + _ROWS, matrix.rows))
@@ -201,11 +211,11 @@ def _write_rows(matrix: Strided, firsts: Array, edges: Array, affine: Array, low
             start, stop, shift = edges[run], edges[run + 1], firsts[run] - edges[run]
             if stop - start < _LANES:
                 for j in range(start, stop):
-                    _write_patch(matrix, rows, j + shift, j, affine, lowest, out, 1)
+                    _write_patch(matrix, factors, rows, j + shift, j, affine, lowest, out, 1)
                 continue
             for step in range(start, stop, _LANES):
                 j = min(step, stop - _LANES)  # the last patch overlaps the one before
-                _write_patch(matrix, rows, j + shift, j, affine, lowest, out, _LANES)
+                _write_patch(matrix, factors, rows, j + shift, j, affine, lowest, out, _LANES)
 
 
 @compiled

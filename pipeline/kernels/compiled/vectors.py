@@ -140,6 +140,20 @@ _define(operator.mul, "fmul")
 
 
 @_instruction
+def times_row(_: Any, vector: Any, factors: Any, row: Any) -> Any:
+    """Times `factors[row]`, unless they are None. The product is rounded, so that every sweep sees the same value."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        if factors == types.none:
+            return arguments[0]
+        one = builder.load(_address(context, builder, factors, arguments[1:], Vector(factors.dtype, 1)), align=1)
+        # Given no flags, numba would let it be fused with the next addition.
+        return builder.fmul(arguments[0], _lanes(builder, one, one, [0] * vector.lanes), flags=["nsz"])
+
+    return vector(vector, factors, types.intp), emit
+
+
+@_instruction
 def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -> Any:
     """Lane by lane. NaN is not at least anything."""
 
