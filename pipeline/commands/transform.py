@@ -18,7 +18,14 @@ from pipeline.commands.shrinkage import treat_shrinkage
 from pipeline.commands.tables.eigenvec import Eigenvec, is_eigenvec
 from pipeline.commands.tables.sheets import Sheet
 from pipeline.commands.tables.table_output import TableOutput, are_parts
-from pipeline.commands.tables.writing import disk_bytes, holds_vectors, is_table, sheet_for, writing_footprint
+from pipeline.commands.tables.writing import (
+    disk_bytes,
+    holds_vectors,
+    is_table,
+    part_bytes,
+    sheet_for,
+    writing_footprint,
+)
 from pipeline.core import memory
 from pipeline.core.boxes import Array, whole
 from pipeline.core.memory import Footprint
@@ -153,10 +160,11 @@ def _compiled(way: _Way, scoring: Scoring) -> _Way | None:
 def _direct(sheets: list[Sheet], way: _Way, scoring: Scoring) -> _Way | None:
     if not sheets or way.stored.wide or way.restaged or scoring.own:
         return None
-    if not are_parts(way.stored.score_grid(scoring.projector.outputs), sheets[0]):
+    if not are_parts(grid := way.stored.score_grid(scoring.projector.outputs), sheets[0]):
         return None
-    (projecting, *others), writing = way.footprints, writing_footprint(sheets)
-    both = replace(projecting, task=projecting.task + writing.task, shared=projecting.shared + writing.shared)
+    projecting, *others = way.footprints
+    arrow = writing_footprint(sheets).shared * (scoring.data.source.kind != "table")  # a table's reader counts it
+    both = replace(projecting, task=projecting.task + part_bytes(sheets[0], grid), shared=projecting.shared + arrow)
     return way._replace(footprints=[both, *others], direct=True)
 
 

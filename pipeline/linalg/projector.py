@@ -89,11 +89,16 @@ class Projector:
 
     def work_bytes(self, scan: Scan, rows: int) -> int:
         """Of one thread that projects this scan's blocks, which have up to this many samples."""
-        tile = min(_TILE_WORK, 24 * max(part.grid.cells for part in scan.parts)) + filling.WORK_BYTES * self.fills
+        cells = max(part.grid.cells for part in scan.parts)
+        # A tile of float32 takes a copy or two and three masks. It has at most 2 million cells, or 8 rows.
+        tile = min(_TILE_WORK // (2 if self.is_affine else 1), 24 * cells) + filling.WORK_BYTES * self.fills
         reshaped = any(len(field.dims) > 2 or field.density is not None for field, _ in scan.parts)
         copies = reshaped + self.recipe.sparse_copies * any(field.density is not None for field, _ in scan.parts)
         return (
-            copies * scan.block_bytes + tile + max(model.read_bytes for model in self.models) + 32 * rows * self.width
+            copies * scan.block_bytes
+            + tile
+            + max(model.read_bytes for model in self.models)
+            + (24 if self.is_affine else 32) * rows * self.width
         )
 
     def _slice(self, part: int, box: Box) -> _Slice:

@@ -9,6 +9,7 @@ from pipeline.commands.tables.eigenvec import ID_BYTES, Eigenvec
 from pipeline.commands.tables.npy import NPY, Npy
 from pipeline.commands.tables.parts import PARQUET, Parts, suffix_of
 from pipeline.commands.tables.sheets import Sheet
+from pipeline.core.boxes import Grid
 from pipeline.core.location import Location
 from pipeline.core.memory import Footprint
 from pipeline.core.progress import log
@@ -51,6 +52,11 @@ def writing_footprint(sheets: Sequence[Sheet], client: int = 0) -> Footprint:
     return _WriteParts(sheets).footprint(client)
 
 
+def part_bytes(sheet: Sheet, grid: Grid) -> int:
+    """The memory that it takes to encode one of these boxes."""
+    return 5 * (grid.cells // len(sheet.modes)) * sheet.row_bytes
+
+
 def disk_bytes(sheets: Sequence[Sheet], workspace: Workspace) -> tuple[int, int]:
     """Of scratch and of the output, roughly."""
     size = sum(sheet.values.nbytes + 8 * sheet.rows * len(sheet.labels) for sheet in sheets)
@@ -75,7 +81,7 @@ class _WriteParts(Job[int]):
 
     def __init__(self, sheets: Sequence[Sheet]) -> None:
         self.scan = Scan(tuple(Part(sheet.values, sheet.grid) for sheet in sheets))
-        self.work_bytes = 5 * max(sheet.grid.cells // len(sheet.modes) * sheet.row_bytes for sheet in sheets)
+        self.work_bytes = max(part_bytes(sheet, sheet.grid) for sheet in sheets)
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> int:
         return sum(self.parts.write(number, block.part, block.box, block.values) for number, (block,) in reads)
