@@ -14,7 +14,7 @@ from pipeline.core.progress import display
 from pipeline.runtime import machine
 from pipeline.runtime.jobs import Job
 from pipeline.runtime.scheduling import Runtime
-from pipeline.runtime.segments import Work, merge_partials, segment_tasks
+from pipeline.runtime.segments import Work, fold_segment, merge_partials, segment_tasks
 from pipeline.store.checkpoints import Checkpoints
 
 _LARGE_BYTES = 8_000_000  # freed partials above this size would pile up in the threads' heaps
@@ -42,21 +42,28 @@ class ThreadRuntime(Runtime):
                 release_free_memory()
             advance()
 
+        def fold(*arguments: Any) -> Any:
+            return folding.submit(fold_segment, *arguments).result()
+
         # No fold has to wait for its turn, since the pool has no more threads than the memory allows.
         work = Work(job, checkpoints, may_be_saved=bool(saved), turn=lambda: nullcontext(check))
         graph, folds = segment_tasks(work, "work", ship_arrays=False)
         threads = min(self.threads, len(folds), self.threads if job.scan.remote else self.budget.threads)
         ahead = threads + (threads > 1)
+        # Dask's own threads only merge, and queue the next fold, so that no folding thread waits for the scheduler.
+        # With a Dask array's tasks in the graph, spare ones would run ahead through those.
+        spare = 2 * (threads > 1 and len(graph) == len(folds) + 1)
         for number, key in enumerate(folds):
-            if number >= ahead:  # the extra argument only makes the fold wait
-                graph[key] = Task(key, graph[key].func, *graph[key].args, TaskRef(("merge", number - ahead)))
+            turn = [TaskRef(("merge", number - ahead))] * (number >= ahead)  # this argument only makes the fold wait
+            graph[key] = Task(key, fold, *graph[key].args, *turn)
             earlier = [TaskRef(("merge", number - 1))] if number else []
             graph["merge", number] = Task(("merge", number), merge, TaskRef(key), *earlier)
         release_free_memory()
         with (
             display.get()(title, len(folds)) as advance,
             machine.blas().limit(limits=max(1, self.budget.threads // threads)),
-            ThreadPoolExecutor(threads, initializer=hold_buffers) as pool,
+            ThreadPoolExecutor(threads, initializer=hold_buffers) as folding,
+            ThreadPoolExecutor(threads + spare) as pool,
         ):
             try:
                 dask.threaded.get(graph, ("merge", len(folds) - 1), pool=pool)
