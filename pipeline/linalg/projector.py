@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.core.boxes import Array, Box, shape_of
+from pipeline.core.buffers import buffer
 from pipeline.core.names import WEIGHT
 from pipeline.errors import GapError, PipelineWarning
 from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
@@ -116,11 +117,14 @@ class Projector:
                 self._slices[part, str(box)] = held
         return held
 
-    def sums(self, part: int, box: Box, values: Any) -> Array:
+    def sums(self, part: int, box: Box, values: Any, fleeting: bool = False) -> Array:
+        """If `fleeting`, they last only until this thread's next block."""
         layout, recipe = self.data.layout, self.recipe
         samples, features = layout.split(layout.fields[part], box)
         block = layout.as_matrix(layout.fields[part], values)
-        sums = np.zeros((block.shape[0], self.width))
+        shape = (block.shape[0], self.width)
+        sums = buffer("projected", shape, float) if fleeting else np.empty(shape)
+        sums.fill(0)
         sizes = self._sizes(block, part, samples, features)
         for run, inner in self.models[part].runs(features):
             model, window = self._slice(part, inner), Window.of(layout, recipe.design, samples, part, inner)
@@ -193,13 +197,14 @@ class Projector:
             merged[..., self.modes + 2] = np.maximum(first[..., self.modes + 2], second[..., self.modes + 2])
         return merged
 
-    def scores(self, sums: Array, samples: Box) -> Array:
-        """From the sums over all features, for this box of samples."""
+    def scores(self, sums: Array, samples: Box, dtype: np.dtype[Any]) -> Array:
+        """From the sums over all features, for this box of samples. They last until this thread asks for more."""
         sums = sums.reshape(-1, self.width)
         absent = self._left_out(sums, samples)
-        scores = self._solve(sums)
+        scores = buffer("scores", (len(sums), self.outputs), dtype)
+        self._solve(sums, scores[:, : self.outputs - self.marks_gaps])
         if self.marks_gaps:
-            scores = np.column_stack([scores, sums[:, self.modes + 2] % _EXACT_IN_FLOAT32])
+            scores[:, -1] = sums[:, self.modes + 2] % _EXACT_IN_FLOAT32
         scores[absent] = np.nan
         return scores.reshape(*shape_of(samples), self.outputs)
 
@@ -223,7 +228,7 @@ class Projector:
         left_out: Array = empty | (gappy & (self.recipe.missing == "drop"))
         return left_out
 
-    def _solve(self, sums: Array) -> Array:
+    def _solve(self, sums: Array, out: Array) -> None:
         modes = self.modes
         scores = sums[:, :modes]
         # Least squares on the features present, so that scores do not shrink with the absent ones.
@@ -238,8 +243,9 @@ class Projector:
             scores = scores @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
         unmixing, given = self.models[0].unmixing, slice(len(self.divisor))
         if unmixing is None:
-            return np.asarray(scores[:, given] * (self.gain[given] / self.divisor))
-        return np.asarray(scores @ (unmixing[given] * self.gain / self.divisor[:, None]).T)
+            np.multiply(scores[:, given], self.gain[given] / self.divisor, out=out)
+        else:
+            out[...] = scores @ (unmixing[given] * self.gain / self.divisor[:, None]).T
 
 
 def _add_gram_over_gaps(grams: Array, holes: Array, counts: Array, directions: Array) -> None:
@@ -282,7 +288,7 @@ class ErrorProjector(Projector):
         super()._add(sums, tile, model)
         sums[:, -1] += np.einsum("ij,ij->i", tile.values, tile.values)
 
-    def _solve(self, sums: Array) -> Array:
+    def _solve(self, sums: Array, out: Array) -> None:
         modes = self.modes
         products, present = sums[:, :modes], np.eye(modes) - self.absent_gram
         scores = products @ np.linalg.pinv(present, rcond=1e-10, hermitian=True)
@@ -291,5 +297,4 @@ class ErrorProjector(Projector):
             systems = present - sums[gappy, modes + 3 : -1].reshape(-1, modes, modes)
             inverses = np.linalg.pinv(systems, rcond=1e-10, hermitian=True)
             scores[gappy] = np.einsum("ijk,ik->ij", inverses, products[gappy])
-        errors: Array = np.maximum(sums[:, -1] - np.einsum("ij,ij->i", products, scores), 0)
-        return errors[:, None]
+        out[:, 0] = np.maximum(sums[:, -1] - np.einsum("ij,ij->i", products, scores), 0)

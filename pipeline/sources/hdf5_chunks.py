@@ -34,7 +34,7 @@ class ChunkReader(Reader):
         remote = not file.location.is_local
         self.batch_bytes = _REMOTE_BATCH_BYTES if remote else _BATCH_BYTES
         work = self.batch_bytes + 4 * math.prod(self.steps) * self.stored.itemsize + ranges.THREAD_BYTES * remote
-        speed = 4e-9 if _GZIP in filters else 6e-10
+        speed = 4e-9 if _GZIP in filters else 6e-10 if filters or dataset.ndim > 1 else 2e-10
         self.cost = ReadCost(work, 0, self.places.nbytes + ranges.PROCESS_BYTES * remote, speed, remote, in_chunks=True)
 
     @classmethod
@@ -55,18 +55,32 @@ class ChunkReader(Reader):
     def read(self, index: Index, out: Array) -> Array:
         if not out.size:
             return out
+        if out.ndim == 1 and isinstance(index[0], slice) and not self.filters and self._read_run(index[0], out):
+            return out
         parts = [(self.places[place], within, target) for place, within, target in self.chunks.split(index)]
         for _, _, target in (part for part in parts if not part[0]["size"]):
             out[outer_index(target)] = self.fill
         parts = [part for part in parts if part[0]["size"]]
-        is_run = out.ndim == 1 and isinstance(index[0], slice) and out.flags.c_contiguous
-        if is_run and not self.filters and out.dtype == self.stored:  # as the arrays of a sparse matrix mostly are
-            self.file.fill((at["offset"] + run.start * out.itemsize, out[target]) for at, (run,), target in parts)  # type: ignore[union-attr]
-            return out
         for batch in self._batches(parts):
             for (at, within, target), stored in zip(batch, self._fetched([at for at, _, _ in batch]), strict=True):
                 out[outer_index(target)] = self._decoded(stored, int(at["skipped"]))[outer_index(within)]
         return out
+
+    def _read_run(self, run: slice, out: Array) -> bool:
+        """Straight into `out`, as the arrays of a sparse matrix mostly allow. False if it does not."""
+        (step,) = self.steps
+        numbers = np.arange(run.start // step, -(-run.stop // step))
+        places, starts = self.places[numbers], np.maximum(numbers * step - run.start, 0)
+        if out.dtype != self.stored or not out.flags.c_contiguous or not places["size"].all():
+            return False
+        offsets = places["offset"] + (run.start + starts - numbers * step) * out.itemsize
+        self._fill(offsets, starts * out.itemsize, out.view(np.uint8))
+        return True
+
+    def _fill(self, offsets: Array, starts: Array, data: Array) -> None:
+        """From each of the `starts` on. Chunks that follow one another in the file are asked for as one range."""
+        heads = np.flatnonzero(np.diff(offsets - starts, prepend=offsets[0] - 1))
+        self.file.fill(zip(offsets[heads], np.split(data, starts[heads[1:]]), strict=True))
 
     def _batches(self, parts: list[Part]) -> Iterator[list[Part]]:
         batch, size = [], 0
@@ -79,11 +93,9 @@ class ChunkReader(Reader):
             yield batch
 
     def _fetched(self, places: list[Any]) -> list[Array]:
-        """Chunks that follow one another in the file are asked for as one range."""
         offsets, sizes = (np.array([each[name] for each in places]) for name in ("offset", "size"))
         data, starts = np.empty(sizes.sum(), np.uint8), sizes.cumsum() - sizes
-        heads = np.flatnonzero(np.diff(offsets - starts, prepend=-1))
-        self.file.fill(zip(offsets[heads], np.split(data, starts[heads[1:]]), strict=True))
+        self._fill(offsets, starts, data)
         return np.split(data, starts[1:])
 
     def _decoded(self, data: Any, skipped: int) -> Array:

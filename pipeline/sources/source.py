@@ -13,7 +13,7 @@ import xarray as xr
 import xxhash
 from xarray.core import indexing
 
-from pipeline.core.boxes import Array, Grid, Index, Positions, compact, compose, shape_of, whole
+from pipeline.core.boxes import Array, Grid, Index, Positions, compact, compose, length, shape_of, whole
 from pipeline.core.location import Location, together
 from pipeline.core.records import digest
 
@@ -179,11 +179,17 @@ class _Unread(xr.backends.BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        wanted = [np.arange(*k.indices(n)) if isinstance(k, slice) else k for k, n in zip(key, self.shape, strict=True)]
-        index, shape = tuple(compact(np.ravel(each)) for each in wanted), [len(w) for w in wanted if np.ndim(w)]
-        return (
-            np.empty(shape, self.dtype) if 0 in shape else np.asarray(self.field.read(index), self.dtype).reshape(shape)
-        )
+        index = tuple(map(_positions, key, self.shape))
+        shape = [length(each) for each, own in zip(index, key, strict=True) if isinstance(own, slice) or np.ndim(own)]
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        return np.asarray(self.field.read(index), self.dtype).reshape(shape)
+
+
+def _positions(key: Any, size: int) -> Positions:
+    if isinstance(key, slice) and (run := range(size)[key]).step == 1:
+        return slice(run.start, run.start + len(run))
+    return compact(np.arange(*key.indices(size)) if isinstance(key, slice) else np.ravel(key))
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,13 @@ def stored_field(name: str, stored: Stored, place: str) -> Field:
     return _field(name, stored.shape, stored.by_rows, reader.dtype, int(count), reader)
 
 
+def _are_below(indices: Array, limit: int) -> bool:
+    """And not negative. As unsigned numbers those are huge, so one sweep finds both."""
+    if indices.dtype.kind == "i" and indices.dtype.isnative and limit <= np.iinfo(indices.dtype).max:
+        return bool(indices.view(f"u{indices.itemsize}").max() < limit)
+    return bool(indices.min() >= 0 and indices.max() < limit)
+
+
 def _damaged(place: str) -> InputError:
     return InputError(f"The sparse matrix {place} is damaged: its indices do not fit its shape. Restore the file.")
 
@@ -157,7 +164,7 @@ class _StoredReader(Reader):
         if not length(cells[0]):
             return csr_array(shape, dtype=self.dtype)
         indices = self.stored.indices.read(cells)
-        if indices.min() < 0 or indices.max() >= self.width:  # SciPy would write outside its arrays
+        if not _are_below(indices, self.width):  # SciPy would write outside its arrays
             raise _damaged(self.place)
         kind = np.int32 if max(self.width, len(indices)) < 2**31 else np.int64
         indices = indices.astype(kind, copy=False)

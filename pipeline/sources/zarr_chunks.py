@@ -5,6 +5,7 @@ Everything else (shards, filters) goes through zarr-python.
 """
 
 import asyncio
+import functools
 import io
 import itertools
 import lzma
@@ -86,6 +87,13 @@ def _direct_encoding(array: zarr.Array[Any]) -> _Encoding | None:
     return _Encoding(_DIRECT_CODECS[names[0]]() if names else None, array.dtype.newbyteorder(order), False)
 
 
+def _text_codecs(array: zarr.Array[Any]) -> list[Any] | None:
+    """Those that decode a chunk of text as this package and xarray write it, in their order."""
+    metadata: Any = array.metadata
+    names = [codec.to_dict()["name"] for codec in metadata.codecs] if metadata.zarr_format == 3 else []
+    return [numcodecs.Zstd(), numcodecs.VLenUTF8()] if names == ["vlen-utf8", "zstd"] and array.ndim else None
+
+
 class ZarrReader(Reader):
     def __init__(self, array: zarr.Array[Any], packing: Packing, name: str) -> None:
         self.array, self.packing, self.name = array, packing, name
@@ -115,16 +123,35 @@ class ZarrReader(Reader):
         return bool(encoding and not self.packing and not encoding.fortran_order and encoding.dtype == self.dtype)
 
     def read(self, index: Index, out: Array) -> Array:
+        if out.dtype == object and (codecs := _text_codecs(self.array)):
+            return self._read_text(index, out, codecs)
         if self.encoding is None:
             return self._read_through_zarr(index)
         with _tiny_reads if self.chunk_bytes < _TINY_BYTES and not self.cost.remote else nullcontext():
             return self._read_directly(index, out, self.encoding)
 
-    def _read_directly(self, index: Index, out: Array, encoding: _Encoding) -> Array:
+    def _stored_parts(self, index: Index) -> Iterator[tuple[tuple[str, Index, Index], Any]]:
+        """Each chunk's key, the cells wanted of it and their places in the block, with its stored bytes."""
         # Never a list, since a block may have millions of tiny chunks. Only the fetching runs a little ahead.
         key_of = self.array.metadata.encode_chunk_key
         parts, ahead = itertools.tee((key_of(place), inner, outer) for place, inner, outer in self.chunks.split(index))
-        for (key, within, target), stored in zip(parts, self._fetch(key for key, _, _ in ahead), strict=True):
+        return zip(parts, self._fetch(key for key, _, _ in ahead), strict=True)
+
+    def _read_text(self, index: Index, out: Array, codecs: list[Any]) -> Array:
+        """zarr-python would turn the strings into NumPy's own, and turning them back takes as long again."""
+        for (key, within, target), stored in self._stored_parts(index):
+            if stored is None:
+                out[outer_index(target)] = self.array.fill_value
+                continue
+            try:
+                chunk = functools.reduce(lambda data, codec: codec.decode(data), codecs, stored)
+                out[outer_index(target)] = chunk.reshape(self.array.chunks)[outer_index(within)]
+            except _DECODING_ERRORS as error:
+                raise self._damaged(key, error) from None
+        return out
+
+    def _read_directly(self, index: Index, out: Array, encoding: _Encoding) -> Array:
+        for (key, within, target), stored in self._stored_parts(index):
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
             elif (place := self._place_in(out, within, target)) is not None:

@@ -59,6 +59,8 @@ def _array(values: Array, kind: pa.DataType) -> pa.Array:
         has_gaps = values.dtype.kind != "f" or bool(np.isnan(values).any())  # Arrow's own search is slow
         array = pa.array(values.astype(values.dtype.newbyteorder("="), copy=False), from_pandas=has_gaps)
         return array if array.type == kind else array.cast(kind)
+    if values.dtype == object and pd.api.types.infer_dtype(values, skipna=False) == "string":
+        return pa.array(values, kind)
     items = pd.Index(values).astype(object) if values.dtype.kind == "m" else values.tolist()
     return pa.array([each if isinstance(each, str) else _text(each) for each in items], kind)
 

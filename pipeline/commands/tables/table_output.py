@@ -68,6 +68,5 @@ class _PartSink(Sink):
         self.parts, self.grid = parts, grid
 
     def put(self, place: tuple[int, ...], values: Array) -> tuple[Piece, ...]:
-        dtype = self.parts.sheets[0].values.dtype
-        self.parts.write(place[0], 0, self.grid.box_at(place), values.astype(dtype, copy=False))
+        self.parts.write(place[0], 0, self.grid.box_at(place), values)
         return ()

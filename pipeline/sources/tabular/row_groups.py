@@ -19,7 +19,7 @@ from pipeline.sources.tabular.batches import as_labels
 from pipeline.sources.tabular.rows import Rows, damaged, open_file
 
 BUFFER_BYTES = 65_536  # of each column; without a buffer, its whole chunk would be read at once
-_LONG_GROUP, _MOST_PAUSED = 100_000, 3  # rows; columns
+_LONG_GROUP, _MOST_PAUSED = 30_000, 3  # rows; columns
 _latest = threading.local()  # each thread keeps the last footer that it read, since it mostly stays in one file
 
 
