@@ -8,6 +8,7 @@ import xarray as xr
 from hypothesis import settings
 
 import pipeline
+from pipeline.commands import scoring, transform
 from pipeline.kernels import cutting
 from pipeline.linalg import planner, routes
 from pipeline.linalg.solvers import symmetric
@@ -51,6 +52,8 @@ def single_first(monkeypatch):
 def compiled(monkeypatch):
     """Use the compiled kernels, as a large job does."""
     monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", 0)
+    monkeypatch.setattr(scoring, "SINGLE_FROM_BYTES", 0)
+    monkeypatch.setattr(transform, "COMPILED_FROM_BYTES", 0)
     monkeypatch.setattr(routes, "_COMPILING_SECONDS", -1000)
 
 

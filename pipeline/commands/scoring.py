@@ -24,6 +24,7 @@ from pipeline.sources.source import Source
 from pipeline.store.result import Result, check_names
 
 WHITENED = "whitened"  # the attribute that marks such scores
+SINGLE_FROM_BYTES = 100_000_000  # smaller data is projected in float64, whatever its type
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def scoring_of(
         models = tuple(replace(m, fields={k: v for k, v in m.fields.items() if k != BASELINE}) for m in models)
     variance = result.principal("explained_variance")[leading]
     shrinkage = np.append(result.info("shrinkage"), np.zeros(len(variance)))[leading]
-    single = np.result_type(data.layout.dtype, np.float32) == np.float32 and data.layout.nbytes > 1e8
+    single = np.result_type(data.layout.dtype, np.float32) == np.float32 and data.layout.nbytes > SINGLE_FROM_BYTES
     single = single and not (recipe.design or own) and variance[0] < 1e4 * variance[-1]
     projector = Projector(data, models, recipe, np.dtype(np.float32 if single else float), shrinkage, conformed.flipped)
     projector.give_out(divisor)

@@ -106,3 +106,19 @@ def test_the_counts_may_be_in_raw_and_logarithms_are_noticed(form, tmp_path):
     assert model.dataset["feature"].values[0] == "g0"
     with pytest.warns(pipeline.PipelineWarning, match="logarithms already"):
         pipeline.plan(data, log1p=True)
+
+
+@pytest.mark.parametrize("index", [-1, -128, 127, 200])
+@pytest.mark.parametrize("dtype", ["i1", "i4", ">i4", "u8"])
+@pytest.mark.mostly_slow(quick=4)
+def test_an_index_outside_a_sparse_matrix_is_refused(index, dtype, tmp_path):
+    width = 200 if index < 0 else 127
+    matrix = sparse.random(30, width, 0.1, "csr", random_state=0)
+    anndata.AnnData(matrix).write_h5ad(path := tmp_path / "a.h5ad")
+    indices = matrix.indices % 127
+    indices[40] = index
+    with h5py.File(path, "a") as file:
+        del file["X/indices"]
+        file["X/indices"] = indices.astype(dtype)
+    with pytest.raises(pipeline.errors.InputError, match="its indices do not fit its shape"):
+        pipeline.fit(path, n_components=2)

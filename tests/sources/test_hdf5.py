@@ -1,3 +1,5 @@
+import itertools
+
 import h5py
 import hdf5plugin
 import numpy as np
@@ -54,6 +56,20 @@ def test_any_selection_is_what_h5py_reads(layout, shape, dtype, tmp_path):
         np.testing.assert_array_equal(field.read(index), expected[outer_index(index)])
 
     check()
+
+
+def test_a_run_through_chunks_that_lie_in_any_order_in_the_file(tmp_path):
+    values = np.arange(103, dtype="i4")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", values.shape, values.dtype, chunks=(10,))
+        for start in (30, 40, 50, 100, 0, 20, 10, 70, 80, 60, 90):
+            dataset[start : start + 10] = values[start : start + 10]
+            file.flush()
+    file = RangedFile.at(Location.of(tmp_path / "a.h5"))
+    with hdf5.opened(file) as root:
+        field = hdf5.field_of(file, root["a"])
+    for start, stop in itertools.combinations((0, 7, 10, 33, 35, 59, 60, 101, 103), 2):
+        np.testing.assert_array_equal(field.read((slice(start, stop),)), values[start:stop])
 
 
 def test_vectors_beside_the_matrix_are_labels(tmp_path):

@@ -19,6 +19,7 @@ from pipeline.errors import InputError, SettingsError
 from pipeline.sources import open_source
 from pipeline.sources.packing import Packing
 from pipeline.sources.source import Request
+from pipeline.sources.zarr_chunks import ZarrReader
 from pipeline.sources.zarr_store import open_location
 from tests.reference import assert_matches, low_rank, reference, sea, shared, store
 
@@ -239,3 +240,20 @@ def test_text_labels_stay_unread_in_an_input_and_in_a_result(tmp_path):
     for labels in (open_source(path, Request()).coords["name"], stored):
         assert not labels._in_memory
         assert labels[::7].values.tolist() == names[::7].tolist()
+
+
+def test_text_is_what_zarr_reads_and_damage_is_named(tmp_path):
+    array = zarr.create_array(tmp_path / "a.zarr", shape=(11, 3), chunks=(4, 2), dtype=str, fill_value="none")
+    array[:4], array[8:] = np.resize(["é", "", "a b", "日本"], (4, 3)), "last"  # the chunks between are never written
+    reader = ZarrReader(array, Packing(np.dtype(object), {}), "a.zarr")
+
+    def read(rows):
+        return reader.read((rows, slice(0, 3)), np.empty(array.oindex[rows].shape, object)).tolist()
+
+    for rows in (slice(0, 11), slice(3, 9), np.array([1, 5, 10])):
+        assert read(rows) == array.oindex[rows].tolist()
+    chunk = tmp_path / "a.zarr/c/2/1"
+    for damaged in (chunk.read_bytes()[:-3], numcodecs.Zstd().encode(b"\x01\0\0\0\xff\xff\0\0a")):
+        chunk.write_bytes(damaged)
+        with pytest.raises(InputError, match=r"c/2/1 is damaged"):
+            reader.read((slice(0, 11), slice(0, 3)), np.empty((11, 3), object))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from pipeline.kernels.compiled import narrow
 from pipeline.kernels.compiled.dense import FusedTile
 from pipeline.kernels.compiled.device import CompiledDevice
 from pipeline.kernels.compiled.packed import packed_tile
@@ -58,7 +59,7 @@ def assert_same(tile, plain, dtype, seed, clip=False):
         assert_close(*pair, dtype)
     operand, values, random = tile.operand(dtype), plain.operand(DOUBLE), np.random.default_rng(seed)
     for mine, theirs in ((operand, values), (operand.T, values.T)):
-        thin = random.standard_normal((theirs.shape[1], random.choice([1, 20, 32, 45, 70]))).astype(dtype)
+        thin = random.standard_normal((theirs.shape[1], random.choice([1, 20, 32, 45, 70, 256, 257]))).astype(dtype)
         assert_close(mine @ thin, theirs @ thin, dtype)
     return operand, values
 
@@ -79,6 +80,23 @@ def test_a_dense_tile(layout, gaps, shape, dtype):
     before = raw.copy()
     for seed in range(4):
         assert_same(FusedTile(raw, dtype, Window()), DenseTile(raw, DOUBLE, Window()), dtype, seed, clip=seed == 3)
+    np.testing.assert_array_equal(raw, before)
+
+
+@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.parametrize("layout", ["rows", "view of rows", "columns"])
+@pytest.mark.parametrize("shape", [(1101, 7), (70, 301)])
+@pytest.mark.parametrize("size", [1, 1e-36])
+def test_a_dense_tile_whose_rows_are_scaled(layout, shape, size):
+    random = np.random.default_rng(shape)
+    raw = (size * random.uniform(1, 9, shape)).astype(SINGLE)
+    raw[:, 3], raw[5, 4] = np.nan, np.nan
+    raw, factors = LAYOUTS[layout](raw), random.uniform(0.1, 10, shape[0]) / size
+    before = raw.copy()
+    for seed in range(4):
+        tile, plain = FusedTile(raw, SINGLE, Window()), DenseTile(raw * factors[:, None], DOUBLE, Window())
+        tile.scale_rows(factors)
+        assert_same(tile, plain, SINGLE, seed, clip=seed == 3)
     np.testing.assert_array_equal(raw, before)
 
 
@@ -176,6 +194,22 @@ def test_the_totals(layout, shape):
     image, squares = summed(Product(block, with_squares=True), rows)
     assert_close(image, exact @ block, SINGLE)
     np.testing.assert_allclose(squares, exact.diagonal(), rtol=1e-12)
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("shape", [(4096, 1), (4099, 7), (5000, 8), (4357, 9), (4101, 16)])
+def test_the_products_of_a_narrow_tile(shape):
+    random, device = np.random.default_rng(shape), CompiledDevice(600)
+    guarded = np.full((shape[0] + 16, shape[1]), np.nan)  # so that a read beyond the tile shows
+    tile = guarded[8:-8]
+    tile[:] = random.standard_normal(shape)
+    assert narrow.is_narrow(tile)
+    total = device.summing(Scatter(), shape[1])
+    total.add(tile)
+    assert_close(Scatter().collect(total.finish()).matrix, tile.T @ tile, DOUBLE)
+    for width in (1, 8, 13):
+        other = random.standard_normal((shape[1], width))
+        assert_close(device.product(tile, other), tile @ other, DOUBLE)
 
 
 @pytest.mark.slow
