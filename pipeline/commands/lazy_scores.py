@@ -50,7 +50,7 @@ def lazy_scores(scoring: Scoring, memory_limit: int | None = None) -> Any:
 
     def finish(place: tuple[int, ...], block: Array) -> Array:
         warn_if_pulled_in(projector.pulled_in(block))
-        return projector.scores(block, rows.box_at(place[:-1]), dtype).copy()
+        return projector.scores(block, rows.box_at(place[:-1]), dtype)
 
     scores = by_place("scores", finish, grid, dtype, _merged(projector, sums, (0,)))
     if design is None:

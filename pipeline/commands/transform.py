@@ -201,7 +201,7 @@ def _write_scores(scoring: Scoring, panels: Panels, output: Output) -> None:
     if panels.wide:
         sums = runtime.run_once(_FeaturePass(panels, projector), "Scores", "scores")
         warn_if_pulled_in(projector.pulled_in(sums))
-        scores = projector.scores(sums, whole(panels.layout.sample_shape), scoring.dtype).copy()
+        scores = projector.scores(sums, whole(panels.layout.sample_shape), scoring.dtype)
     else:
         job, held = _SamplePass(panels, projector), MemoryOutput(runtime)
         first = held if design else output
@@ -229,7 +229,7 @@ class _SamplePass(Gathering):
         projector = self.projector
         parts = (projector.sums(each.part, each.box, each.values, fleeting=len(blocks) == 1) for each in blocks)
         sums = functools.reduce(projector.merge, parts)
-        scores = projector.scores(sums, self.panels.long_box(blocks[0]), self.panels.layout.score_dtype)
+        scores = projector.scores(sums, self.panels.long_box(blocks[0]), self.panels.layout.score_dtype, fleeting=True)
         found = projector.pulled_in(sums), self.sink.put((*self.panels.long_place(blocks[0]), 0), scores)
         return [found] * any(found)
 

@@ -118,7 +118,9 @@ class Projector:
         return held
 
     def sums(self, part: int, box: Box, values: Any, fleeting: bool = False) -> Array:
-        """If `fleeting`, they last only until this thread's next block."""
+        """If `fleeting`, they last only until this thread's next block. That is for a pass's own tasks alone, since
+        a lazy array may be computed in the middle of one.
+        """
         layout, recipe = self.data.layout, self.recipe
         samples, features = layout.split(layout.fields[part], box)
         block = layout.as_matrix(layout.fields[part], values)
@@ -197,11 +199,12 @@ class Projector:
             merged[..., self.modes + 2] = np.maximum(first[..., self.modes + 2], second[..., self.modes + 2])
         return merged
 
-    def scores(self, sums: Array, samples: Box, dtype: np.dtype[Any]) -> Array:
-        """From the sums over all features, for this box of samples. They last until this thread asks for more."""
+    def scores(self, sums: Array, samples: Box, dtype: np.dtype[Any], fleeting: bool = False) -> Array:
+        """From the sums over all features, for this box of samples."""
         sums = sums.reshape(-1, self.width)
         absent = self._left_out(sums, samples)
-        scores = buffer("scores", (len(sums), self.outputs), dtype)
+        shape = (len(sums), self.outputs)
+        scores = buffer("scores", shape, dtype) if fleeting else np.empty(shape, dtype)
         self._solve(sums, scores[:, : self.outputs - self.marks_gaps])
         if self.marks_gaps:
             scores[:, -1] = sums[:, self.modes + 2] % _EXACT_IN_FLOAT32

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import pipeline
 from pipeline.commands.tables.table_output import _PartSink
@@ -69,3 +70,11 @@ def test_workers_write_the_parts(compiled, small_blocks, tmp_path, monkeypatch):
     model.transform(store(X, tmp_path / "in.zarr", (300, 100)), output=tmp_path / "a.parquet", workers=2)
     assert len(list((tmp_path / "a.parquet").glob("part-*"))) == CHUNKS
     np.testing.assert_allclose(scores_in(tmp_path / "a.parquet"), expected_scores(model, X), atol=1e-4)
+
+
+def test_a_label_that_is_a_lazy_transform_leaves_the_scores_alone(tmp_path):
+    data = xr.DataArray(X[:2000, :10].astype(float), dims=("sample", "feature"))
+    model, other = pipeline.fit(data[:500], n_components=3), pipeline.fit(data[:500, :5], n_components=3)
+    label = other.transform(data[:, :5].chunk()).isel(mode=0, drop=True)
+    model.transform(data.assign_coords(earlier=label), output=tmp_path / "a.parquet")
+    np.testing.assert_allclose(scores_in(tmp_path / "a.parquet"), expected_scores(model, data.values), atol=1e-4)
