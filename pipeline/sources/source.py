@@ -286,17 +286,18 @@ def _hashes(numbered: tuple[int, Location]) -> tuple[int, int]:
     (number, location), metadata = numbered, list[str]()
     if location.version:
         found = iter([location.version])
+    elif not location.is_local:
+        found = _remote_stamps(location)
+    elif Path(location.path).is_dir():
+        found = _folder_stamps(location.path, "", metadata)
     else:
-        found = _local_stamps(location.path, "", metadata) if location.is_local else _remote_stamps(location)
+        found = iter([_stamp("", Path(location.path).stat())])
     stamps = sum(_hash(f"{number} {stamp}") for stamp in found)
     return stamps, sum(_hash(f"{path} {xxhash.xxh3_128_hexdigest(Path(path).read_bytes())}") for path in metadata)
 
 
-def _local_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
+def _folder_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
     """Adds to `metadata` the paths of Zarr's metadata, which is in hidden files in format 2."""
-    if not Path(path).is_dir():
-        yield _stamp(name, Path(path).stat())
-        return
     with os.scandir(path) as entries:
         for entry in entries:
             if entry.name in _ZARR_METADATA:
@@ -304,7 +305,7 @@ def _local_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
             if entry.name.startswith("."):
                 continue
             if entry.is_dir():
-                yield from _local_stamps(entry.path, f"{name}/{entry.name}", metadata)
+                yield from _folder_stamps(entry.path, f"{name}/{entry.name}", metadata)
             else:
                 yield _stamp(f"{name}/{entry.name}", entry.stat())
 

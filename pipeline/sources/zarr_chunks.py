@@ -13,7 +13,7 @@ import math
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from gzip import BadGzipFile
 from typing import Any, Literal, NamedTuple
@@ -43,6 +43,9 @@ _DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, 
 _DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
 # Tiny chunks are read by one thread at a time. Each takes less time than threads would take to hand over the GIL.
 _TINY_BYTES, _tiny_reads = 16_000, threading.Lock()
+_TINY_BATCH = 64  # decoded in one call
+
+_Part = tuple[tuple[str, Index, Index], Any]
 
 
 class _Encoding(NamedTuple):
@@ -113,6 +116,7 @@ class ZarrReader(Reader):
             streamed = self.encoding.codec is not None and self.encoding.codec.codec_id not in ("zstd", "blosc")
             in_place = self._decodes_as_stored and array.chunks[1:] == array.shape[1:]
             work = fetched + self.chunk_bytes * (1 + 2 * streamed) + unpacking
+            work += _TINY_BATCH * (3 * self.chunk_bytes + unpacking) * (self.chunk_bytes < _TINY_BYTES)
             copies = _PIECE_BYTES * max(self.chunks.counts) / max(self.chunks.count * self.chunk_bytes, 1)
             seconds = 1.2e-9 + 1e-4 / self.chunk_bytes
             self.cost = ReadCost(work, copies, resident, seconds, remote, self.chunk_bytes * in_place, in_chunks=True)
@@ -127,10 +131,13 @@ class ZarrReader(Reader):
             return self._read_text(index, out, codecs)
         if self.encoding is None:
             return self._read_through_zarr(index)
-        with _tiny_reads if self.chunk_bytes < _TINY_BYTES and not self.cost.remote else nullcontext():
-            return self._read_directly(index, out, self.encoding)
+        is_tiny = self.chunk_bytes < _TINY_BYTES
+        fill = self._fill_in_batches if is_tiny and isinstance(self.encoding.codec, numcodecs.Zstd) else self._fill
+        with _tiny_reads if is_tiny and not self.cost.remote else nullcontext():
+            fill(out, self._stored_parts(index), self.encoding)
+        return out
 
-    def _stored_parts(self, index: Index) -> Iterator[tuple[tuple[str, Index, Index], Any]]:
+    def _stored_parts(self, index: Index) -> Iterator[_Part]:
         """Each chunk's key, the cells wanted of it and their places in the block, with its stored bytes."""
         # Never a list, since a block may have millions of tiny chunks. Only the fetching runs a little ahead.
         key_of = self.array.metadata.encode_chunk_key
@@ -150,8 +157,8 @@ class ZarrReader(Reader):
                 raise self._damaged(key, error) from None
         return out
 
-    def _read_directly(self, index: Index, out: Array, encoding: _Encoding) -> Array:
-        for (key, within, target), stored in self._stored_parts(index):
+    def _fill(self, out: Array, parts: Iterable[_Part], encoding: _Encoding) -> None:
+        for (key, within, target), stored in parts:
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
             elif (place := self._place_in(out, within, target)) is not None:
@@ -161,7 +168,29 @@ class ZarrReader(Reader):
                 chunk = buffer("chunk", shape[::-1] if order else shape, encoding.dtype)
                 self._decode(key, stored, chunk, encoding)
                 out[outer_index(target)] = self.packing.unpack((chunk.T if order else chunk)[outer_index(within)])
-        return out
+
+    def _fill_in_batches(self, out: Array, parts: Iterable[_Part], encoding: _Encoding) -> None:
+        """Setting Zstandard up takes five times as long as decoding a tiny chunk, and its frames can be joined."""
+        held = ((where, None if stored is None else stored.copy()) for where, stored in parts)
+        while batch := list(itertools.islice(held, _TINY_BATCH)):
+            chunks = self._decoded_together([stored for _, stored in batch], encoding)
+            if chunks is None:  # one at a time, an absent chunk is filled in and a damaged one is named
+                self._fill(out, batch, encoding)
+                continue
+            for ((_, within, target), _), chunk in zip(batch, self.packing.unpack(chunks), strict=True):
+                out[outer_index(target)] = chunk[outer_index(within)]
+
+    def _decoded_together(self, frames: list[Any], encoding: _Encoding) -> Array | None:
+        """The chunks, along a new first dimension. None unless each is there, whole and of the right size."""
+        if any(each is None or _decoded_size("zstd", each) != self.chunk_bytes for each in frames):
+            return None
+        try:
+            values = np.frombuffer(encoding.codec.decode(np.concatenate(frames)), encoding.dtype)
+            if encoding.fortran_order:
+                return np.moveaxis(values.reshape((*self.array.chunks, len(frames)), order="F"), -1, 0)
+            return values.reshape(len(frames), *self.array.chunks)
+        except _DECODING_ERRORS:
+            return None
 
     def text_bytes(self) -> int:
         """For an array of text: the mean size of one entry, in the fullest of a few chunks."""

@@ -257,3 +257,38 @@ def test_text_is_what_zarr_reads_and_damage_is_named(tmp_path):
         chunk.write_bytes(damaged)
         with pytest.raises(InputError, match=r"c/2/1 is damaged"):
             reader.read((slice(0, 11), slice(0, 3)), np.empty((11, 3), object))
+
+
+def tiny_chunks(path, **options):
+    data = np.random.default_rng(0).integers(1, 1000, (203, 7, 5)).astype(options.pop("dtype", "f4"))
+    zarr.create_array(path, data=data, chunks=(3, 4, 2), **options)
+    return data
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compressors": ZstdCodec(checksum=True)},
+        {"zarr_format": 2, "compressors": numcodecs.Zstd(), "order": "F", "dtype": ">i2"},
+    ],
+)
+def test_tiny_chunks_are_decoded_together(tmp_path, monkeypatch, options):
+    data = tiny_chunks(tmp_path, **options)
+    reader = ZarrReader(zarr.open_array(tmp_path), Packing(data.dtype, {"scale_factor": 0.5}), "tiny")
+    monkeypatch.setattr(reader, "_fill", None)
+    rows, columns = np.array([200, 5, 6, 90]), np.array([4, 0, 1])
+    for index in [(slice(1, 203), slice(0, 7), slice(1, 5)), (rows, slice(2, 6), columns)]:
+        expected = data[index[0]][:, index[1]][:, :, index[2]] / 2
+        np.testing.assert_array_equal(reader.read(index, np.empty(expected.shape, reader.dtype)), expected)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b[:-1], lambda b: b[:8], lambda b: b"", lambda b: b + b, lambda b: numcodecs.Zstd().encode(bytes(92))],
+)
+def test_one_damaged_chunk_among_tiny_ones_is_named(tmp_path, damage):
+    tiny_chunks(tmp_path)
+    chunk = tmp_path / "c/20/0/1"
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    with pytest.raises(InputError, match="c/20/0/1 is damaged"):
+        values(tmp_path)
