@@ -1,5 +1,6 @@
 """Embeddings in Parquet are reduced from 768 numbers to 128, whitened, and written with their IDs."""
 
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,10 @@ def faiss_on_embeddings(path: Path, out: Path, vector: str | None = None) -> Tim
     """The files are read once, two at a time, into one matrix. Writing goes as this package's does."""
     from concurrent.futures import ThreadPoolExecutor
 
+    from threadpoolctl import threadpool_info
+
+    # faiss bundles an old OpenBLAS, which gives a CPU that it does not know SSE kernels. NumPy's knows more CPUs.
+    os.environ["OPENBLAS_CORETYPE"] = next(each["architecture"] for each in threadpool_info() if "architecture" in each)
     import faiss
     import pyarrow as pa
     import pyarrow.parquet as pq
