@@ -6,13 +6,16 @@ A product never decodes them. Two calls can add only 16 different sums of two ro
 tabled, and each half of a byte picks one. The tables of one word fit in the first cache.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.vectors import add_to, compiled, count_ones, inlined, load, prefetch, repeat, store
+from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.device import STRIP
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import add_to, count_ones, load, on_stack, prefetch, repeat, store
 
 MISSING = 3
 _ENTRIES = 17  # one spare, or the common entries of all tables would compete for the same places in the cache
@@ -21,15 +24,19 @@ _LOW_BITS = np.uint64(0x5555555555555555)
 _ONE = np.uint64(1)
 _HALVES = tuple(np.uint64(each) for each in (2**32 - 1, *(2**64 // (2**bits + 1) for bits in (16, 8, 4, 2))))
 _LINES = SUMS = 2048  # whose sums stay in the second cache while one table follows another
+_COLUMN = _LINES + 8
+_COLUMNS = 8 * _COLUMN
 
 
 @compiled
-def pack(calls: Any, out: Array) -> bool:
-    """From a Strided of variants × samples, in which negative is missing, to PLINK's code. False for a call above 2."""
+def pack(calls: Any, fours: Array, line: Array, out: Array) -> bool:
+    """From a Strided of variants × samples, in which negative is missing, to PLINK's code. False for a call above 2.
+
+    `fours` and `line` are the same zeros, as words and as bytes, with room for either side.
+    """
     cells, variants, samples, down, across = calls
-    worst, line, width = 0, np.zeros(max(variants, samples) + 4, np.uint8), -(-samples // 4)
+    worst, width = 0, -(-samples // 4)
     if across == 1:
-        fours = line[: 4 * width].view(np.uint32)
         for variant in range(variants):
             values, target = cells[variant * down :], out[variant]
             for i in range(samples):
@@ -107,10 +114,10 @@ def find_gaps(words: Array, variants: Array, counts: Array, first: Array) -> Non
 @compiled
 def decode(words: Array, values: Array, out: Array) -> None:
     """Each call as its variant's value for it. `out` has room for the padding."""
-    pairs = np.empty((16, 2), out.dtype)
+    pairs = on_stack(out.dtype, 32)
     for variant in range(len(words)):
         for code in range(16):
-            pairs[code, 0], pairs[code, 1] = values[variant, code & 3], values[variant, code >> 2]
+            pairs[2 * code], pairs[2 * code + 1] = values[variant, code & 3], values[variant, code >> 2]
         for i in range(words.shape[1]):
             word, start = words[variant, i], variant * out.shape[1] + 32 * i
             for place in range(16):
@@ -166,7 +173,7 @@ def _add_gaps(words: Array, rows: Array, lines: Array, gaps: Array) -> None:
 @compiled
 def sum_samples(words: Array, values: Array, strip: Array, tables: Array, sums: Array, gaps: Array) -> None:
     """For each variant: the strip's rows times the four `values` of their calls, and those of its missing calls."""
-    columns, lines = np.empty((8, _LINES + 8), np.uint64), np.empty(_LINES + 1, np.int64)
+    columns, lines = on_stack(np.uint64, _COLUMNS), on_stack(np.int64, _COLUMN)
     for start in range(0, len(words), _LINES):
         count = min(_LINES, len(words) - start)
         for first in range(0, words.shape[1], 8):  # a cache line of each variant
@@ -174,11 +181,12 @@ def sum_samples(words: Array, values: Array, strip: Array, tables: Array, sums: 
             for line in range(count):
                 prefetch(words, (start + line) * words.shape[1] + first + 16)
                 for i in range(width):
-                    columns[i, line] = words[start + line, first + i]
+                    columns[i * _COLUMN + line] = words[start + line, first + i]
             for i in range(width):
                 _fill_tables(strip, 32 * (first + i), values, 0, tables)
-                _look_up(columns[i, :count], tables, sums[start:])
-                _add_gaps(columns[i, :count], strip[32 * (first + i) :], lines, gaps[start:])
+                column = columns[i * _COLUMN : i * _COLUMN + count]
+                _look_up(column, tables, sums[start:])
+                _add_gaps(column, strip[32 * (first + i) :], lines, gaps[start:])
 
 
 @compiled
@@ -187,7 +195,8 @@ def sum_variants(words: Array, values: Array, strip: Array, tables: Array, sums:
 
     `sums` is room for `SUMS` rows.
     """
-    turned = np.zeros(SUMS, np.uint64)
+    turned = on_stack(np.uint64, SUMS)
+    turned[:] = 0
     for start in range(0, words.shape[1], SUMS // 32):
         width = min(SUMS // 32, words.shape[1] - start)
         sums[:] = 0
@@ -224,7 +233,8 @@ def _transpose(squares: Array, width: int) -> None:
 @compiled
 def add_weighted(weights: Array, strip: Array, sums: Array, gaps: Array, out: Array) -> None:
     """To each variant's row: its first three weights times the strip's total, its sums and its gaps, in float64."""
-    total = np.zeros(STRIP)
+    total = on_stack(np.float64, STRIP)
+    total[:] = 0
     for i in range(len(strip)):
         for j in range(STRIP):
             total[j] += strip[i, j]

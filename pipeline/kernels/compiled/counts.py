@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.vectors import compiled_sums
+from pipeline.kernels.compiled.loops import compiled_sums
 
 
 def sum_counts(block: Any, normalizes: bool) -> tuple[Array, Array] | None:

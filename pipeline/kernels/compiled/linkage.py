@@ -1,14 +1,17 @@
 """Correlations between packed calls, by counting bits. A call counts as -1, 0 or 1."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.kernels.compiled.loops import compiled
 from pipeline.kernels.compiled.packed import packed_tile
-from pipeline.kernels.compiled.vectors import compiled, count_ones
 from pipeline.kernels.linkage import Linkage
 from pipeline.kernels.tile import Window
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import count_ones
 
 
 class PackedLinkage(Linkage):
@@ -23,14 +26,14 @@ class PackedLinkage(Linkage):
 
     def clashes(self, lines: Array, firsts: Array, r2: float) -> Array:
         clashes = np.zeros((len(firsts), len(lines)), bool)
-        _find_clashes(lines, firsts, r2, clashes)
+        _find_clashes(lines, firsts, r2, np.ones(len(lines), bool), clashes)
         return clashes
 
 
 @compiled
-def _find_clashes(lines: Array, firsts: Array, r2: float, clashes: Array) -> None:
+def _find_clashes(lines: Array, firsts: Array, r2: float, is_sure: Array, clashes: Array) -> None:
     """A line that clashes with none is surely kept, so one that clashes with such a line needs no further look."""
-    start, is_sure = len(lines) - len(firsts), np.ones(len(lines), np.bool_)
+    start = len(lines) - len(firsts)
     for own in range(start, len(lines)):
         for other in range(own - 1, firsts[own - start] - 1, -1):
             if _correlates(lines[own], lines[other], r2):

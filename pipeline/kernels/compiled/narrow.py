@@ -1,14 +1,17 @@
 """Products of float64 tiles that have few columns. BLAS spends several times as long on copying these."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
+from pipeline.kernels.compiled.loops import compiled
 from pipeline.kernels.compiled.products import six_rows
 from pipeline.kernels.compiled.sweeps import Strided
-from pipeline.kernels.compiled.vectors import add_to, compiled, store
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import add_to, store
 
 _MOST_COLUMNS, _FEWEST_ROWS = 16, 4096
 _LANES = 8

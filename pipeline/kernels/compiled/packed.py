@@ -25,7 +25,8 @@ def packed_tile(block: Any, window: Window) -> "PackedTile | None":
     words = buffer("words", (variants, -(-samples // 32)), np.uint64)
     codes, width = words.view(np.uint8), -(-samples // 4)
     if not is_packed:
-        if not calls.pack(Strided.of(block.T), codes):
+        fours = np.zeros(max(block.shape) // 4 + 1, np.uint32)
+        if not calls.pack(Strided.of(block.T), fours, fours.view(np.uint8), codes):
             return None
     elif np.array_equal(block.places, np.arange(samples)):
         codes[:, :width] = block.codes[:, :width]

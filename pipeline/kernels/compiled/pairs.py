@@ -1,13 +1,18 @@
 """AᵀA of a sparse tile, from the pairs of values that each row stores. The zeros cost nothing."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
 from pipeline.kernels import lapack
+from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.sparse import SparseOperand
-from pipeline.kernels.compiled.vectors import compiled, inlined, prefetch
 from pipeline.kernels.totals import ScatterSum
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import prefetch
 
 _VALUES_AT_ONCE = 200_000  # so that their rows stay in the cache while each column visits them
 
@@ -18,7 +23,7 @@ def add_sparse_scatter(rows: SparseOperand, total: ScatterSum) -> None:
     block, before = block.tocsr(), None if total.probe.any() else lapack.packed_diagonal(total.matrix, size)
     values, sums = np.ascontiguousarray(block.data), np.zeros(size)
     runs = buffer("pairs", (_VALUES_AT_ONCE + size, 4), block.indptr.dtype)
-    _add_pairs(block.indptr, block.indices, values, left, sums, runs, total.matrix)
+    _add_pairs(block.indptr, block.indices, values, left, sums, runs, np.empty(size + 1, np.int64), total.matrix)
     # (B - l rᵀ)ᵀ(B - l rᵀ) = BᵀB + u rᵀ + r uᵀ
     _add_outer(right * (left @ left) / 2 - sums, right.astype(float), total.matrix)
     if before is not None:
@@ -38,10 +43,11 @@ def _origin(column: int, size: int) -> int:
 
 
 @compiled
-def _add_pairs(starts: Array, places: Array, values: Array, left: Array, sums: Array, runs: Array, out: Array) -> None:
+def _add_pairs(
+    starts: Array, places: Array, values: Array, left: Array, sums: Array, runs: Array, ends: Array, out: Array
+) -> None:
     """Values are sorted by column, each with the run of its partners, so that one short stretch of `out` is in use."""
-    size, first = len(sums), 0
-    half, ends = (size + 1) // 2, np.empty(size + 1, np.int64)
+    size, half, first = len(sums), (len(sums) + 1) // 2, 0
     while first < len(left):
         last = first + 1
         while last < len(left) and starts[last + 1] - starts[first] <= _VALUES_AT_ONCE:

@@ -4,25 +4,19 @@ BLAS first copies the tile into its own layout, which takes as long as the produ
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.kernels.compiled.loops import compiled, inlined
+from pipeline.kernels.compiled.machine_code import LANES
 from pipeline.kernels.compiled.operand import Operand, aligned_zeros, in_strips
 from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
-from pipeline.kernels.compiled.vectors import (
-    LANES,
-    add_product,
-    add_to,
-    compiled,
-    inlined,
-    load,
-    prefetch,
-    repeat,
-    zeros,
-)
 from pipeline.kernels.device import STRIP
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import add_product, add_to, load, prefetch, repeat, zeros
 
 _DEPTH = 256  # of the rows of a strip that stay in the first cache
 _THIN = 8 * STRIP  # with more columns, BLAS's copy pays

@@ -3,29 +3,20 @@
 A run of rows is first packed into strips, so that the inner loop reads both of its operands in order.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
+from pipeline.kernels.compiled.loops import compiled, inlined
+from pipeline.kernels.compiled.machine_code import FEATURES, LANES
 from pipeline.kernels.compiled.operand import aligned_zeros
 from pipeline.kernels.compiled.sweeps import Strided, column_of, row_of, sum_of_squares
-from pipeline.kernels.compiled.vectors import (
-    FEATURES,
-    LANES,
-    add_product,
-    add_to,
-    compiled,
-    converted,
-    inlined,
-    load,
-    prefetch,
-    repeat,
-    store,
-    zeros,
-)
 from pipeline.kernels.device import STRIP
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import add_product, add_to, converted, load, prefetch, repeat, store, zeros
 
 HAS_INTEGERS = "avx2" in FEATURES
 DEPTH = 128 if LANES < STRIP else 256  # of the rows that are packed at once; AVX2 needs them in the first cache

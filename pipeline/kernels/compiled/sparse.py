@@ -1,16 +1,19 @@
 """A sparse tile whose sums and products are one compiled loop each over its stored values."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
+from pipeline.kernels.compiled.loops import compiled
 from pipeline.kernels.compiled.operand import Operand
-from pipeline.kernels.compiled.vectors import add_product, add_to, compiled, load, prefetch, repeat, store
 from pipeline.kernels.device import STRIP
 from pipeline.kernels.sparse import Shifted, SparseTile
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import add_product, add_to, load, on_stack, prefetch, repeat, store
 
 _LINES, _BAND = 4096, 4096
 
@@ -74,9 +77,11 @@ def _multiply(starts: Array, places: Array, values: Array, gathers: bool, by_lin
 
     Places ascend within a line. They are taken in bands, whose rows of the thin matrix stay in the second cache.
     """
+    done = on_stack(starts.dtype, _LINES)
     for first in range(0, len(starts) - 1, _LINES):
         stops = starts[first + 1 : first + 1 + _LINES]
-        done = starts[first : first + len(stops)].copy()
+        for line in range(len(stops)):
+            done[line] = starts[first + line]
         for band in range(0, len(by_place), _BAND):
             limit = band + _BAND
             for line in range(len(stops)):
@@ -101,7 +106,8 @@ def _multiply(starts: Array, places: Array, values: Array, gathers: bool, by_lin
 @compiled
 def _add_shifted(product: Array, left: Array, right: Array, strip: Array, out: Array) -> None:
     """`out += product - outer(left, right @ strip)`, in float64."""
-    shift = np.zeros(STRIP)
+    shift = on_stack(np.float64, STRIP)
+    shift[:] = 0
     for i in range(len(right)):
         for j in range(STRIP):
             shift[j] += right[i] * strip[i, j]

@@ -1,29 +1,31 @@
 """The two sweeps of a dense tile: one finds its gaps and sums, and the other writes it prepared."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.vectors import (
-    add_to,
-    compiled,
-    compiled_sums,
-    converted,
-    inlined,
-    load,
-    prefetch,
-    repeat,
-    store,
-    times_row,
-    where_at_least,
-    zeros,
-)
+from pipeline.kernels.compiled.loops import compiled, compiled_sums, inlined
+
+if TYPE_CHECKING:
+    from pipeline.kernels.compiled.vectors import (
+        add_to,
+        converted,
+        load,
+        on_stack,
+        prefetch,
+        repeat,
+        store,
+        times_row,
+        where_at_least,
+        zeros,
+    )
 
 _SHORTEST_LINE = 256  # of values that lie together; shorter rows are swept several at a time
 _LONG_ROW = 4096  # in shorter ones, the next rows are fetched ahead
 _ROWS, _LANES = 8, 16  # of a patch, whose columns keep their own numbers in registers
+_BOTH = 2 * _LANES  # counts and totals
 
 
 class Strided(NamedTuple):
@@ -115,7 +117,8 @@ def _survey_rows(matrix: Strided, factors: Any, shift: Array, numbers: Array, su
 @compiled
 def _survey_columns(matrix: Strided, shift: Array, numbers: Array, sums: Array) -> None:
     cells, rows, columns, _, across = matrix
-    whole, lanes = rows // _LANES * _LANES, np.zeros((2, _LANES))
+    whole, lanes = rows // _LANES * _LANES, on_stack(np.float64, _BOTH)
+    lanes[:] = 0
     for j in range(columns):
         start = j * across
         for first in range(start, start + whole, _ROWS * _LANES):
@@ -127,8 +130,8 @@ def _survey_columns(matrix: Strided, shift: Array, numbers: Array, sums: Array) 
         add_to(lanes, 0, count, 1)
         add_to(lanes, _LANES, total, 1)
         for lane in range(_LANES):
-            sums[0, j], sums[1, j] = sums[0, j] + lanes[0, lane], sums[1, j] + lanes[1, lane]
-            lanes[0, lane] = lanes[1, lane] = 0
+            sums[0, j], sums[1, j] = sums[0, j] + lanes[lane], sums[1, j] + lanes[_LANES + lane]
+            lanes[lane] = lanes[_LANES + lane] = 0
 
 
 def sum_of_squares(matrix: Array) -> Array:

@@ -1,48 +1,20 @@
 """SIMD vectors as values in compiled code, so that a loop can keep its sums in registers.
 
 LLVM splits a vector into as many of the CPU's registers as it takes. Nothing here checks bounds.
+Importing this loads numba, so modules of loops do that only for the type checker.
 """
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from pipeline.kernels import cpu
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_CONFIG: Any = numba.config
-# numba turns AVX off on some virtual machines, and LLVM ends the process if it is then asked for such an instruction.
-FEATURES = cpu.features(_CONFIG.CPU_FEATURES if _CONFIG.ENABLE_AVX else "")
-_REGISTER_LANES = 16 if "avx512bw" in FEATURES else 8
-LANES = 2 * _REGISTER_LANES  # six vectors of so many floats, and their operands, fit in the registers
-
-
-def compiled(function: Function) -> Function:
-    """Without the GIL, and cached. NaN and infinity keep their meaning."""
-    return _jit(function, {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz"}})
-
-
-def compiled_sums(function: Function) -> Function:
-    """Like `compiled`, and its sums may be reordered, which lets them run in vectors."""
-    return _jit(function, {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "nsz", "reassoc"}})
-
-
-def inlined(function: Function) -> Function:
-    return cast(Function, numba.njit(inline="always")(function))
-
-
-def _jit(function: Function, options: dict[str, Any]) -> Function:
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # there is no folder to cache it in, as in a read-only container
-        return cast(Function, numba.njit(**options)(function))
+from pipeline.kernels.compiled.loops import inlined
+from pipeline.kernels.compiled.machine_code import LANES, REGISTER_LANES
 
 
 class Vector(types.Type):
@@ -170,7 +142,7 @@ def add_product(_: Any, total: Any, first: Any, second: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         if isinstance(total.dtype, types.Float):
             return builder.fadd(arguments[0], builder.fmul(*arguments[1:], flags=["contract"]), flags=["contract"])
-        halves = (list(range(start, start + _REGISTER_LANES)) for start in (0, _REGISTER_LANES))
+        halves = (list(range(start, start + REGISTER_LANES)) for start in (0, REGISTER_LANES))
         low, high = (_add_pairs(builder, *(_lanes(builder, each, each, half) for each in arguments)) for half in halves)
         return _lanes(builder, low, high, list(range(LANES)))
 
@@ -179,8 +151,8 @@ def add_product(_: Any, total: Any, first: Any, second: Any) -> Any:
 
 def _add_pairs(builder: Any, total: Any, first: Any, second: Any) -> Any:
     """LLVM joins the two instructions into one where the CPU has VNNI."""
-    shorts = ir.VectorType(ir.IntType(16), 2 * _REGISTER_LANES)
-    name = "llvm.x86.avx512.pmaddw.d.512" if _REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
+    shorts = ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES)
+    name = "llvm.x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
     function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(total.type, [shorts, shorts]), name)
     return builder.add(total, builder.call(function, [builder.bitcast(each, shorts) for each in (first, second)]))
 
@@ -208,3 +180,19 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 @_instruction
 def count_ones(_: Any, word: Any) -> Any:
     return types.int64(word), lambda _, builder, __, arguments: builder.ctpop(*arguments)
+
+
+@_instruction
+def on_stack(_: Any, dtype: Any, size: Any) -> Any:
+    """A small array, uninitialised, that lasts until the loop returns."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+        start, itemsize = cgutils.alloca_once(builder, item, size.literal_value), context.get_abi_sizeof(item)
+        start.align = 64
+        shape, strides = [cgutils.intp_t(size.literal_value)], [cgutils.intp_t(itemsize)]
+        context.populate_array(array, data=start, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
+        return array._getvalue()
+
+    return kind(dtype, size), emit
