@@ -136,5 +136,21 @@ class FusedTile(DenseTile):
         return sweeps.sum_of_squares(self.values)
 
     def operand(self, dtype: np.dtype[Any]) -> Any:
+        is_whole = self.live.all() and len(self._columns) == self._values.shape[1]
+        can_wait = self._is_untouched and is_whole and dtype == self.dtype == np.float32
+        if can_wait and self._affine is not None and sweeps.order_of(self._values) == "C":
+            return RawOperand(self, (self._values, self._factors, self._affine.astype(dtype), self._lowest))
         values = super().operand(dtype)
         return DenseOperand(values) if dtype == np.float32 else values
+
+
+class RawOperand(DenseOperand):
+    """A tile that is not written yet. A kernel that copies its rows anyway can prepare them on the way."""
+
+    def __init__(self, tile: FusedTile, raw: tuple[Array, Array | None, Array, float]) -> None:
+        """`raw` is as `Triangle.add_raw` takes it."""
+        self._tile, self.raw, self.shape, self.dtype = tile, raw, raw[0].shape, tile.dtype
+
+    @property
+    def values(self) -> Array:  # type: ignore[override]
+        return self._tile.values

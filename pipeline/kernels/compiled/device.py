@@ -6,10 +6,10 @@ import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.kernels import lapack
-from pipeline.kernels.compiled import narrow, scatter
-from pipeline.kernels.compiled.dense import FusedTile
+from pipeline.kernels.compiled import kinship, narrow, scatter
+from pipeline.kernels.compiled.dense import FusedTile, RawOperand
 from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, new_strips
-from pipeline.kernels.compiled.packed import packed_tile
+from pipeline.kernels.compiled.packed import PackedOperand, packed_tile
 from pipeline.kernels.compiled.pairs import add_sparse_scatter
 from pipeline.kernels.compiled.sparse import CompiledSparseTile, SparseOperand
 from pipeline.kernels.device import LONGEST_SUM, STRIP, Device, Summing
@@ -65,6 +65,7 @@ class _Scatter(_Summing[ScatterSum]):
         super().__init__(kernel, size, lines)
         self._rough, self._random = kernel.rough and scatter.HAS_INTEGERS, np.random.default_rng(0)
         self._triangle, self._rows = scatter.Triangle(size), 0
+        self._kinship: kinship.Kinship | None = None
 
     def add(self, rows: Any) -> None:
         if narrow.is_narrow(rows):
@@ -77,24 +78,40 @@ class _Scatter(_Summing[ScatterSum]):
             return add_sparse_scatter(rows, self._total)
         if rows.dtype != np.float32:
             return super()._add(rows)
+        if self._rough and isinstance(rows, PackedOperand) and kinship.suits(rows):
+            self._kinship = self._kinship or kinship.Kinship(self._size)
+            return self._kinship.add(rows)
+        if not self._rough and isinstance(rows, RawOperand) and self._is_probed:
+            self._make_room(rows.shape[0])
+            return self._triangle.add_raw(*rows.raw)
         for part in rows.dense_rows(min(self._lines, scatter.ROUGH_ROWS)):
+            self._make_room(len(part))
             if self._rough:
                 self._triangle.add_roughly(part, self._random)
-                continue
-            if self._rows + len(part) > LONGEST_SUM:
-                self._empty()
-            self._triangle.add(part, with_diagonal=not self._total.probe.any())
-            self._rows += len(part)
+            else:
+                self._triangle.add(part, with_diagonal=not self._is_probed)
         return None
 
+    @property
+    def _is_probed(self) -> bool:
+        return bool(self._total.probe.any())
+
+    def _make_room(self, rows: int) -> None:
+        if self._rows + rows > LONGEST_SUM and not self._rough:
+            self._empty()
+        self._rows += rows
+
     def _empty(self) -> None:
-        exact: Array = self._triangle.diagonal.copy()
-        computed, self._rows = self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough), 0
-        if not self._total.probe.any():
-            self._total.probe[:] = exact, computed
+        if not self._is_probed:
+            self._total.probe[:] = self._triangle.diagonal, self._triangle.computed_diagonal()
+        self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
+        self._rows = 0
 
     def finish(self) -> ScatterSum:
-        self._empty()
+        if self._rows:
+            self._empty()
+        if self._kinship:
+            self._kinship.empty_into(self._total.matrix)
         return self._total
 
 

@@ -126,7 +126,7 @@ class PackedTile(Tile):
         return squares
 
     def operand(self, dtype: np.dtype[Any]) -> "PackedOperand":
-        return PackedOperand(self._words, self._table, self.live, self._is_linear, dtype)
+        return PackedOperand(self._words, self._table, self._counts, self.live, self._is_linear, dtype)
 
 
 def _padded(rows: Array, name: str, dtype: np.dtype[Any]) -> Array:
@@ -140,6 +140,7 @@ def _padded(rows: Array, name: str, dtype: np.dtype[Any]) -> Array:
 class PackedOperand(Operand):
     words: Array
     table: Array
+    counts: Array
     live: Array  # the other samples are 0
     is_linear: bool  # each variant's values for 0, 1 and 2 are evenly spaced
     dtype: np.dtype[Any]

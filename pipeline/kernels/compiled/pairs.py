@@ -25,7 +25,7 @@ def add_sparse_scatter(rows: SparseOperand, total: ScatterSum) -> None:
     runs = buffer("pairs", (_VALUES_AT_ONCE + size, 4), block.indptr.dtype)
     _add_pairs(block.indptr, block.indices, values, left, sums, runs, np.empty(size + 1, np.int64), total.matrix)
     # (B - l rᵀ)ᵀ(B - l rᵀ) = BᵀB + u rᵀ + r uᵀ
-    _add_outer(right * (left @ left) / 2 - sums, right.astype(float), total.matrix)
+    add_outer(right * (left @ left) / 2 - sums, right.astype(float), total.matrix)
     if before is not None:
         total.probe[:] = rows.sum_of_squares(), lapack.packed_diagonal(total.matrix, size) - before
 
@@ -81,7 +81,8 @@ def _add_pairs(
 
 
 @compiled
-def _add_outer(first: Array, second: Array, out: Array) -> None:
+def add_outer(first: Array, second: Array, out: Array) -> None:
+    """Add `first secondᵀ + second firstᵀ` to a packed matrix."""
     size = len(first)
     half = (size + 1) // 2
     for column in range(size):

@@ -16,7 +16,7 @@ from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_product, add_to, load, prefetch, repeat, zeros
+    from pipeline.kernels.compiled.vectors import add_to, load, prefetch, repeat, zeros
 
 _DEPTH = 256  # of the rows of a strip that stay in the first cache
 _THIN = 8 * STRIP  # with more columns, BLAS's copy pays
@@ -61,12 +61,12 @@ def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offse
     for k in range(stop - start):
         vector, place = load(right, offset + k * step, lanes), (start + k) * left.column_step
         prefetch(cells, a + place + 32)  # the CPU cannot foresee a walk across rows
-        first = add_product(first, repeat(cells, a + place, lanes), vector)
-        second = add_product(second, repeat(cells, b + place, lanes), vector)
-        third = add_product(third, repeat(cells, c + place, lanes), vector)
-        fourth = add_product(fourth, repeat(cells, d + place, lanes), vector)
-        fifth = add_product(fifth, repeat(cells, e + place, lanes), vector)
-        sixth = add_product(sixth, repeat(cells, f + place, lanes), vector)
+        first = first + repeat(cells, a + place, lanes) * vector
+        second = second + repeat(cells, b + place, lanes) * vector
+        third = third + repeat(cells, c + place, lanes) * vector
+        fourth = fourth + repeat(cells, d + place, lanes) * vector
+        fifth = fifth + repeat(cells, e + place, lanes) * vector
+        sixth = sixth + repeat(cells, f + place, lanes) * vector
     return first, second, third, fourth, fifth, sixth
 
 

@@ -3,6 +3,7 @@
 A run of rows is first packed into strips, so that the inner loop reads both of its operands in order.
 """
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,11 +13,21 @@ from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
 from pipeline.kernels.compiled.operand import aligned_zeros
-from pipeline.kernels.compiled.sweeps import Strided, column_of, row_of, sum_of_squares
+from pipeline.kernels.compiled.sweeps import Strided, column_of, prepared, row_of, sum_of_squares
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_product, add_to, converted, load, prefetch, repeat, store, zeros
+    from pipeline.kernels.compiled.vectors import (
+        add_outer_product,
+        add_to,
+        converted,
+        load,
+        on_stack,
+        prefetch,
+        repeat,
+        store,
+        zeros,
+    )
 
 HAS_INTEGERS = "avx2" in FEATURES
 DEPTH = 128 if LANES < STRIP else 256  # of the rows that are packed at once; AVX2 needs them in the first cache
@@ -24,6 +35,8 @@ ROUGH_ROWS = 512
 _NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)
 _DITHER_RUN = len(_DITHER) // 2
+_HEIGHT = LANES // 4  # of the rows of the triangle whose sums stay in registers
+_SUMS = _HEIGHT * LANES
 _PATCH = 8  # rows or columns that are copied together
 
 
@@ -31,22 +44,27 @@ class Triangle:
     """The lower half of a symmetric matrix in float32, as strips that each start at the diagonal."""
 
     def __init__(self, size: int) -> None:
-        self.size, self._padded = size, -(-size // STRIP) * STRIP
-        self.cells = aligned_zeros((STRIP * sum(range(self._padded, 0, -STRIP)),), np.float32)
+        self.size, self.padded = size, -(-size // STRIP) * STRIP
+        self.cells = aligned_zeros((STRIP * sum(range(self.padded, 0, -STRIP)),), np.float32)
         self.diagonal = np.zeros(size)  # exact, as far as it is asked for
 
     def _strips(self, dtype: Any) -> Array:
-        return buffer("strips", (self._padded * DEPTH,), dtype)
+        return buffer("strips", (self.padded * DEPTH,), dtype)
 
     def add(self, rows: Array, with_diagonal: bool) -> None:
-        _add_scatter(Strided.of(rows), self._strips(np.float32), None, self.cells)
+        _add_scatter(Strided.of(rows), None, None, None, self._strips(np.float32), None, self.cells)
         if with_diagonal:
             self.diagonal += sum_of_squares(rows)
+
+    def add_raw(self, rows: Array, factors: Array | None, affine: Array, lowest: float) -> None:
+        """Rows in C order, which are prepared as by `sweeps.write` while they are packed."""
+        least, strips = np.array([lowest], np.float32), self._strips(np.float32)
+        _add_scatter(Strided.of(rows), factors, affine, least, strips, None, self.cells)
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
         for run in even_slices(len(rows), ROUGH_ROWS):
-            part, steps = Strided.of(rows[run]), np.zeros(self._padded, np.float32)
+            part, steps = Strided.of(rows[run]), np.zeros(self.padded, np.float32)
             pairs = -(-part.rows // 2)
             words = buffer("integers", (self.size * pairs,), np.int32)
             self.diagonal += (squares := sum_of_squares(rows[run]))
@@ -59,34 +77,62 @@ class Triangle:
             else:
                 _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
                 rounded = words.reshape(-1, pairs).T
-            _add_scatter(Strided.of(rounded), self._strips(np.int32), steps, self.cells)
+            _add_scatter(Strided.of(rounded), None, None, None, self._strips(np.int32), steps, self.cells)
 
-    def empty_into(self, packed: Array, exact_diagonal: bool) -> Array:
-        """Add it to a matrix in the format of `kernels.lapack`. Returns the diagonal that the products gave."""
-        computed = np.zeros(self.size)
-        _empty_into(self.cells, self.diagonal, exact_diagonal, computed, packed)
-        return computed
+    def _by_strips(self) -> Iterator[tuple[slice, Array]]:
+        """Each strip's columns, and its rows from the diagonal on."""
+        origin = 0
+        for first in range(0, self.size, STRIP):
+            rows = self.cells[origin : (origin := origin + (self.padded - first) * STRIP)].reshape(-1, STRIP)
+            yield slice(first, first + STRIP), rows[: self.size - first, : self.size - first]
+
+    def computed_diagonal(self) -> Array:
+        return np.concatenate([rows.diagonal() for _, rows in self._by_strips()], dtype=float)
+
+    def row_sums(self) -> Array:
+        """Of the whole matrix."""
+        sums = -self.computed_diagonal()
+        for columns, rows in self._by_strips():
+            rows[:STRIP] = np.tril(rows[:STRIP])
+            sums[columns] += np.ones(len(rows), np.float32) @ rows
+            sums[columns.start :] += rows @ np.ones(rows.shape[1], np.float32)
+        return sums
+
+    def empty_into(self, packed: Array, exact_diagonal: bool) -> None:
+        """Add it to a matrix in the format of `kernels.lapack`."""
+        _empty_into(self.cells, self.diagonal, exact_diagonal, packed)
 
 
 @compiled
-def _add_scatter(rows: Strided, strips: Array, steps: Any, triangle: Array) -> None:
-    """`triangle += rows.T @ rows`. Integers are multiplied by the `steps` of their row and column."""
-    size = rows.columns
+def _add_scatter(
+    rows: Strided, factors: Any, affine: Any, lowest: Any, strips: Array, steps: Any, triangle: Array
+) -> None:
     for start in range(0, rows.rows, DEPTH):
-        depth, origin = min(DEPTH, rows.rows - start), 0
-        _pack(rows, start, depth, strips)
-        for first in range(0, size, STRIP):
-            for column in range(first, min(first + STRIP, size), LANES):
-                for row in range(column, size, 4):
-                    place = origin + (row - first) * STRIP + column - first
-                    for ahead in range(4 * STRIP, 8 * STRIP, 16):
-                        prefetch(triangle, place + ahead)
-                    one, two, three, four = _four_rows(strips, _packed(row, depth), _packed(column, depth), depth)
-                    _add_row(triangle, place, one, steps, row, column)
-                    _add_row(triangle, place + STRIP, two, steps, row + 1, column)
-                    _add_row(triangle, place + 2 * STRIP, three, steps, row + 2, column)
-                    _add_row(triangle, place + 3 * STRIP, four, steps, row + 3, column)
-            origin += -((first - size) // STRIP) * STRIP * STRIP
+        depth = min(DEPTH, rows.rows - start)
+        _pack(rows, start, depth, factors, affine, lowest, strips)
+        add_strips(strips, strips, depth, rows.columns, steps, triangle)
+
+
+@compiled
+def add_strips(left: Array, right: Array, depth: int, size: int, steps: Any, triangle: Array) -> None:
+    """`triangle += left.T @ right`, which are strips × `depth` × `STRIP`.
+
+    Integers are multiplied by the `steps` of their row and column.
+    """
+    origin, held = 0, on_stack(left.dtype, _SUMS)
+    for first in range(0, size, STRIP):
+        for column in range(first, min(first + STRIP, size), LANES):
+            for row in range(column, size, _HEIGHT):
+                place, sums = origin + (row - first) * STRIP + column - first, zeros(left, _SUMS)
+                for ahead in range(0, _HEIGHT * STRIP, 16):
+                    prefetch(triangle, place + ahead)
+                of_rows, of_columns = _packed(row, depth), _packed(column, depth)
+                for k in range(0, depth * STRIP, STRIP):
+                    sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, LANES))
+                store(held, 0, sums)
+                for i in range(_HEIGHT):
+                    _add_row(triangle, place + i * STRIP, load(held, i * LANES, LANES), steps, row + i, column)
+        origin += -((first - size) // STRIP) * STRIP * STRIP
 
 
 @inlined
@@ -96,32 +142,31 @@ def _packed(column: int, depth: int) -> int:
 
 
 @compiled
-def _pack(rows: Strided, start: int, depth: int, strips: Array) -> None:
+def _pack(rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowest: Any, strips: Array) -> None:
     """So many rows, as strips × rows × `STRIP`, padded with zeros."""
     cells, _, size, down, across = rows
     whole = size // STRIP * STRIP if across == 1 else 0
-    strips[size // STRIP * STRIP * depth :] = 0
+    strips[size // STRIP * STRIP * depth : -(-size // STRIP) * STRIP * depth] = 0
     for first in range(0, depth, _PATCH):
         for column in range(0, whole, STRIP):
             for k in range(first, min(first + _PATCH, depth)):
-                store(strips, column * depth + k * STRIP, load(cells, (start + k) * down + column, STRIP))
+                place = (start + k) * down + column
+                prefetch(cells, place + _PATCH * down)
+                prefetch(cells, place + _PATCH * down + 16)
+                vector = _vector(cells, place, factors, start + k, affine, column, lowest, STRIP)
+                store(strips, column * depth + k * STRIP, vector)
     for column in range(whole, size):
         source, target = start * down + column * across, _packed(column, depth)
         for k in range(depth):
-            store(strips, target + k * STRIP, load(cells, source + k * down, 1))
+            vector = _vector(cells, source + k * down, factors, start + k, affine, column, lowest, 1)
+            store(strips, target + k * STRIP, vector)
 
 
 @inlined
-def _four_rows(strips: Array, left: int, right: int, depth: int) -> Any:
-    """The products of four columns with `LANES` others, by where they begin."""
-    one = two = three = four = zeros(strips, LANES)
-    for k in range(0, depth * STRIP, STRIP):
-        vector = load(strips, right + k, LANES)
-        one = add_product(one, repeat(strips, left + k, LANES), vector)
-        two = add_product(two, repeat(strips, left + k + 1, LANES), vector)
-        three = add_product(three, repeat(strips, left + k + 2, LANES), vector)
-        four = add_product(four, repeat(strips, left + k + 3, LANES), vector)
-    return one, two, three, four
+def _vector(cells: Array, place: int, factors: Any, row: int, affine: Any, j: int, lowest: Any, lanes: int) -> Any:
+    if affine is None:
+        return load(cells, place, lanes)
+    return prepared(cells, place, factors, row, affine, j, lowest, lanes)
 
 
 @inlined
@@ -160,7 +205,7 @@ def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, ou
 
 
 @compiled
-def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, computed: Array, packed: Array) -> None:
+def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, packed: Array) -> None:
     """The packed matrix holds the first half of the columns as columns, and the others as rows."""
     size = len(diagonal)
     half, odd, origin = (size + 1) // 2, size % 2, 0
@@ -171,8 +216,7 @@ def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, computed
                 start, step = (j * height + 1 - odd, 1) if j < half else ((odd - half) * height + j - half, height)
                 own = origin + j - first - top * STRIP
                 if top == first:
-                    computed[j] = triangle[own + j * STRIP]
-                    packed[start + j * step] += diagonal[j] if exact_diagonal else computed[j]
+                    packed[start + j * step] += diagonal[j] if exact_diagonal else triangle[own + j * STRIP]
                 for i in range(max(top, j + 1), min(top + STRIP, size)):
                     add_to(packed, start + i * step, load(triangle, own + i * STRIP, 1), 1)
             origin += STRIP * STRIP

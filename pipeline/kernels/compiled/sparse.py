@@ -13,7 +13,7 @@ from pipeline.kernels.device import STRIP
 from pipeline.kernels.sparse import Shifted, SparseTile
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_product, add_to, load, on_stack, prefetch, repeat, store
+    from pipeline.kernels.compiled.vectors import add_to, load, on_stack, prefetch, repeat, store
 
 _LINES, _BAND = 4096, 4096
 
@@ -93,7 +93,7 @@ def _multiply(starts: Array, places: Array, values: Array, gathers: bool, by_lin
                 row = load(by_line, own, STRIP)
                 if gathers:
                     while i < stop and places[i] < limit:
-                        row = add_product(row, repeat(values, i, STRIP), load(by_place, places[i] * STRIP, STRIP))
+                        row = row + repeat(values, i, STRIP) * load(by_place, places[i] * STRIP, STRIP)
                         i += np.uint64(1)
                     store(by_line, own, row)
                 else:

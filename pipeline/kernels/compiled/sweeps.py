@@ -190,17 +190,21 @@ def order_of(matrix: Array) -> str:
 
 
 @inlined
+def prepared(cells: Array, place: int, factors: Any, row: int, affine: Array, j: int, lowest: Array, lanes: int) -> Any:
+    """The vector at this place, as `write` sets it. It is of this `row`, and of the columns of `affine` from `j` on."""
+    width, value = affine.shape[1], times_row(converted(load(cells, place, lanes), affine), factors, row)
+    changed = (value - load(affine, j, lanes)) * load(affine, width + j, lanes) + load(affine, 2 * width + j, lanes)
+    return where_at_least(value, repeat(lowest, 0, lanes), changed, load(affine, 3 * width + j, lanes))
+
+
+@inlined
 def _write_patch(
     matrix: Strided, factors: Any, rows: Any, column: int, j: int, affine: Array, lowest: Array, out: Array, lanes: int
 ) -> None:
-    width, least = affine.shape[1], repeat(lowest, 0, lanes)
-    shift, factor = load(affine, j, lanes), load(affine, width + j, lanes)
-    constant, filling = load(affine, 2 * width + j, lanes), load(affine, 3 * width + j, lanes)
     for row in rows:
         place = row * matrix.row_step + column
         prefetch(matrix.cells, place + 8 * _LANES)
-        value = times_row(converted(load(matrix.cells, place, lanes), out), factors, row)
-        store(out, row * width + j, where_at_least(value, least, (value - shift) * factor + constant, filling))
+        store(out, row * affine.shape[1] + j, prepared(matrix.cells, place, factors, row, affine, j, lowest, lanes))
 
 
 @compiled

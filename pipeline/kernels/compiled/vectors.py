@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from pipeline.kernels.compiled.loops import inlined
-from pipeline.kernels.compiled.machine_code import LANES, REGISTER_LANES
+from pipeline.kernels.compiled.machine_code import REGISTER_LANES
 
 
 class Vector(types.Type):
@@ -96,19 +96,38 @@ def converted(_: Any, vector: Any, like: Any) -> Any:
     return result(vector, like), emit
 
 
-def _define(operation: Any, instruction: str) -> None:
+def _define(operation: Any, instruction: str, **options: Any) -> None:
+    """Lane by lane. The second operand may be one integer."""
+
     @_instruction
     def apply(_: Any, first: Any, second: Any) -> Any:
-        return first(first, first), lambda _, builder, __, both: getattr(builder, instruction)(
-            *both, flags=["contract"]
+        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            vector, other = arguments
+            if second != first:
+                one = builder.insert_element(
+                    vector, context.cast(builder, other, second, first.dtype), cgutils.int32_t(0)
+                )
+                other = _lanes(builder, one, one, [0] * first.lanes)
+            return getattr(builder, instruction)(vector, other, **options)
+
+        return first(first, second), emit
+
+    def implement(a: Any, b: Any) -> Any:
+        return (
+            (lambda a, b: apply(a, b)) if isinstance(a, Vector) and (a == b or isinstance(b, types.Integer)) else None
         )
 
-    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if isinstance(a, Vector) and a == b else None)
+    implement.__annotations__ = {}  # numba wants the same signature as the lambda's
+    overload(operation)(implement)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
+_define(operator.add, "fadd", flags=["contract"])
+_define(operator.sub, "fsub", flags=["contract"])
+_define(operator.mul, "fmul", flags=["contract"])
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.lshift, "shl")
+_define(operator.rshift, "lshr")
 
 
 @_instruction
@@ -136,25 +155,45 @@ def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -
 
 
 @_instruction
-def add_product(_: Any, total: Any, first: Any, second: Any) -> Any:
-    """`total + first * second`. A lane of integers stands for two of 16 bits, and both their products are added."""
+def add_outer_product(_: Any, total: Any, array: Any, index: Any, vector: Any) -> Any:
+    """`total` is several rows as long as the vector. Each gains the vector times a value, from this place on.
+
+    An int32 stands for two integers of 16 bits, and a uint32 for four bytes. All their products are added.
+    """
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        if isinstance(total.dtype, types.Float):
-            return builder.fadd(arguments[0], builder.fmul(*arguments[1:], flags=["contract"]), flags=["contract"])
-        halves = (list(range(start, start + REGISTER_LANES)) for start in (0, REGISTER_LANES))
-        low, high = (_add_pairs(builder, *(_lanes(builder, each, each, half) for each in arguments)) for half in halves)
-        return _lanes(builder, low, high, list(range(LANES)))
+        def register(whole: Any, start: int) -> Any:
+            return _lanes(builder, whole, whole, list(range(start, start + REGISTER_LANES)))
 
-    return total(total, total, total), emit
+        sums = []
+        for start in range(0, total.lanes, REGISTER_LANES):
+            place = builder.add(arguments[2], cgutils.intp_t(start // vector.lanes))
+            one = builder.load(
+                _address(context, builder, array, (arguments[1], place), Vector(array.dtype, 1)), align=1
+            )
+            operands = register(arguments[3], start % vector.lanes), _lanes(builder, one, one, [0] * REGISTER_LANES)
+            sums.append(_add_products(builder, total.dtype, register(arguments[0], start), *operands))
+        while len(sums) > 1:
+            sums = [
+                _lanes(builder, a, b, list(range(2 * a.type.count))) for a, b in zip(sums[::2], sums[1::2], strict=True)
+            ]
+        return sums[0]
+
+    return total(total, array, types.intp, vector), emit
 
 
-def _add_pairs(builder: Any, total: Any, first: Any, second: Any) -> Any:
-    """LLVM joins the two instructions into one where the CPU has VNNI."""
-    shorts = ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES)
-    name = "llvm.x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "llvm.x86.avx2.pmadd.wd"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(total.type, [shorts, shorts]), name)
-    return builder.add(total, builder.call(function, [builder.bitcast(each, shorts) for each in (first, second)]))
+def _add_products(builder: Any, dtype: Any, total: Any, first: Any, second: Any) -> Any:
+    def call(name: str, *operands: Any) -> Any:
+        kind = ir.FunctionType(total.type, [each.type for each in operands])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.{name}"), operands)
+
+    if isinstance(dtype, types.Float):
+        return builder.fadd(total, builder.fmul(first, second, flags=["contract"]), flags=["contract"])
+    if dtype == types.uint32:  # the second's bytes are signed
+        return call(f"avx512.vpdpbusd.{32 * REGISTER_LANES}", total, first, second)
+    shorts = [builder.bitcast(each, ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES)) for each in (first, second)]
+    # LLVM joins these two instructions into one where the CPU has VNNI.
+    return builder.add(total, call("avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "avx2.pmadd.wd", *shorts))
 
 
 @inlined
