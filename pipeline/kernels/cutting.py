@@ -26,7 +26,8 @@ def tile_length(size: int, itemsize: int, square: bool = False) -> int:
 
 def cached_tile_length(size: int, square: bool) -> int:
     """For compiled float32 products. Such a tile stays in the cache from its first sweep to its last product."""
-    return min(LONGEST_SUM, max(512 if square else 192, _CACHED_BYTES // (4 * size)), tile_length(size, 4, square))
+    cached = _TILE_BYTES if square else _CACHED_BYTES  # a square total's product takes its rows a few at a time
+    return min(LONGEST_SUM, max(512 if square else 192, cached // (4 * size)), tile_length(size, 4, square))
 
 
 def cut(

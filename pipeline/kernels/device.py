@@ -2,8 +2,6 @@
 
 from typing import Any, Generic
 
-import numpy as np
-
 from pipeline.core.boxes import Array
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.sparse import SparseTile
@@ -41,17 +39,10 @@ class Device:
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)
 
-    def product(self, operand: Any, other: Array) -> Array:
-        """It lasts until this thread's next one."""
-        product: Array = operand @ other
-        return product
-
-
-def load_compiled() -> None:
-    """numba takes half a second to run its first kernel, which can pass while the input is read."""
-    from pipeline.kernels.compiled.sweeps import sum_of_squares
-
-    sum_of_squares(np.zeros((1, 1), np.float32))
+    def project(self, operand: Any, other: Array, offset: Array, out: Array) -> None:
+        """Set `out`, which is in C order, to `operand @ other + offset`."""
+        product = operand @ other
+        out[...] = product + offset if offset.any() else product
 
 
 def device_of(compiled: bool, lines: int = LONGEST_SUM) -> Device:

@@ -1,7 +1,6 @@
 """One way to run a fit, and what it costs. It is worked out from the very passes that would run."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from pipeline.core import memory
 from pipeline.core.location import Location
 from pipeline.core.memory import Budget, Footprint
-from pipeline.kernels.device import COMPILER_BYTES, load_compiled
+from pipeline.kernels.device import COMPILER_BYTES
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
 from pipeline.linalg.factors import writing_footprint
@@ -38,7 +37,7 @@ _PACKED_SECONDS = 5e-11
 _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
 _STEP_SECONDS = 0.02  # of an iterative solver, however small the data
 _KEEPING_SECONDS = 1e-9  # for a byte of fresh memory
-_COMPILING_SECONDS = 0.7  # to load numba and the kernels
+_COMPILING_SECONDS = 0.7  # loading the kernels takes a tenth of this, but they may have to be compiled
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
@@ -132,10 +131,7 @@ class Route:
     def stage(self, folder: Location, runtime: Runtime) -> Panels:
         """Make the copy that it needs, if any."""
         if self.way.kept:
-            with ThreadPoolExecutor(1) as meanwhile:
-                if self.way.compiled:
-                    meanwhile.submit(load_compiled)
-                return self.stored.keep(self.way.restaged, runtime)
+            return self.stored.keep(self.way.restaged, runtime)
         if self.stashes:
             return Panels(stashed(self.stored.layout, folder), wide=False)
         return self.stored.restage(folder, runtime) if self.restaged else self.stored

@@ -109,8 +109,7 @@ class ScorePass(Gathering):
         scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), self.dtype)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
-            product = tiling.device.product(tile.operand(tiling.dtype), self.directions)
-            part[...] = product + self.offset if self.offset.any() else product
+            tiling.device.project(tile.operand(tiling.dtype), self.directions, self.offset, part)
             if not tile.live.all():
                 part[~tile.live] = np.nan
         return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)

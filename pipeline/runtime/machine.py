@@ -46,4 +46,10 @@ def touch_blas_workspace() -> None:
     Until then OpenBLAS's AVX2 kernels can run narrow products at a third of their speed, probably because they
     prefetch from pages of their workspace that are not mapped yet. Each thread has its own, so every task does this.
     """
-    np.ones((128, 128), np.float32) @ np.ones((128, 768), np.float32)
+    if _has_avx2_blas():
+        np.ones((128, 128), np.float32) @ np.ones((128, 768), np.float32)
+
+
+@cache
+def _has_avx2_blas() -> bool:
+    return any(each.get("architecture") in ("Haswell", "Zen") for each in blas().info())

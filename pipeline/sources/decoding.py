@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.coding.times import decode_cf_datetime
 
-from pipeline.core.boxes import Grid
+from pipeline.core.boxes import Array, Grid, Index
 from pipeline.errors import InputError, PipelineWarning, listing
 from pipeline.sources import cf
 from pipeline.sources.packing import ATTRIBUTES, FILLS, LIMITS, SCALING, Packing, unwritten
@@ -18,6 +19,7 @@ from pipeline.sources.source import Field, Reader, Source
 # Only what was written as a time span is one. A count of frost days is a number.
 TIMEDELTAS = xr.coders.CFTimedeltaCoder(decode_via_units=False, decode_via_dtype=True)
 _SAMPLE_CELLS, _FEW_MARKS = 100_000, 5
+_MANY_DATES = 100_000
 
 
 def unpacked(stored: Field, reader: Callable[[Packing], Reader], defaults: Mapping[str, Any]) -> Field:
@@ -48,12 +50,40 @@ def _label(field: Field, others: Mapping[str, Field]) -> xr.Variable:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", xr.SerializationWarning)  # dates beyond datetime64 become cftime
         try:
-            return xr.conventions.decode_cf_variable(
+            decoded = xr.conventions.decode_cf_variable(
                 field.name, variable, stack_char_dim=spelt, decode_timedelta=TIMEDELTAS
             )
         except (ValueError, OverflowError):  # such as months in a calendar whose months differ in length
             variable.attrs[cf.UNDECODED_UNITS] = variable.attrs.pop("units", "")
             return xr.conventions.decode_cf_variable(field.name, variable, decode_times=False, decode_timedelta=False)
+    is_plain = field.dtype.kind == "i" and not variable.attrs.keys() & set(ATTRIBUTES)
+    if is_plain and decoded.dtype == "M8[ns]" and decoded.size >= _MANY_DATES:
+        reader = _CountedDates(field, variable.attrs["units"], variable.attrs.get("calendar"))
+        dates = replace(field, dtype=decoded.dtype, reader=reader, attrs=decoded.attrs).variable()
+        dates.encoding = decoded.encoding
+        return dates
+    return decoded
+
+
+class _CountedDates(Reader):
+    """Integers in one unit. xarray decodes only a block's extremes, since it takes ten times as long as a product."""
+
+    def __init__(self, counts: Field, units: str, calendar: str | None) -> None:
+        self.counts, self.units, self.calendar = counts, units, calendar
+
+    def read(self, index: Index, out: Array) -> Array:
+        counts = self.counts.read(index).astype(np.int64, copy=False)
+        low, high = int(counts.min()), int(counts.max())
+        ends = decode_cf_datetime(np.array([low, high]), self.units, self.calendar)
+        if ends.dtype != out.dtype:
+            raise InputError(f"{self.counts.name!r} holds the dates {ends[0]} and {ends[1]}. Is one a mark of a gap?")
+        if np.isnat(ends).any():
+            return np.asarray(decode_cf_datetime(counts, self.units, self.calendar))
+        first, last = ends.view(np.int64).tolist()
+        nanoseconds = np.subtract(counts, low, out=out.view(np.int64))
+        nanoseconds *= (last - first) // max(high - low, 1)
+        nanoseconds += first
+        return out
 
 
 def held_label(name: str, labels: xr.Variable) -> xr.Variable:

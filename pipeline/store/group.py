@@ -27,8 +27,8 @@ from pipeline.store.sinks import Piece, Sink
 from pipeline.store.write_behind import writing_behind
 
 WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
-# Floats hardly compress, so the fastest level; the checksum turns a damaged chunk into an error.
-_CODEC = ZstdCodec(level=-1, checksum=True)
+# Of floats, little compresses but runs of NaN, which a far faster level finds too.
+_LEVEL, _FLOAT_LEVEL = -1, -100
 _PIECE_BYTES = 2**20  # written at once; a whole compressed chunk would take fresh memory, which is slow
 _TEXT = numcodecs.VLenUTF8()
 
@@ -45,6 +45,10 @@ def as_json(value: Any) -> Any:
 def check_name(name: str) -> None:
     if "/" in name or "\\" in name or name.strip(".") == "" or name == "zarr.json":
         raise InputError(f"Zarr cannot store an array named {name!r}. Rename it in the input.")
+
+
+def _level(dtype: DTypeLike) -> int:
+    return _FLOAT_LEVEL if np.dtype(dtype).kind == "f" else _LEVEL
 
 
 class ZarrSink(Sink):
@@ -65,7 +69,7 @@ class ZarrSink(Sink):
             chunk[whole(values.shape)] = values
         chunk = _TEXT.encode(chunk.ravel()) if is_text else np.ascontiguousarray(chunk, array.dtype.newbyteorder("<"))
         with writing_behind(self.place / array.metadata.encode_chunk_key(place)) as file:
-            compressor = zstandard.ZstdCompressor(_CODEC.level, write_checksum=_CODEC.checksum)
+            compressor = zstandard.ZstdCompressor(_level(array.dtype), write_checksum=True)
             with compressor.stream_writer(file, memoryview(chunk).nbytes, _PIECE_BYTES, closefd=False) as stream:
                 stream.write(chunk)
         return ()
@@ -108,7 +112,7 @@ class GroupWriter:
             chunks=grid.steps,
             dtype=str if kind in "OUST" else np.dtype(dtype).newbyteorder("="),
             fill_value=np.nan if kind == "f" else None,
-            compressors=_CODEC,
+            compressors=ZstdCodec(level=_level(dtype), checksum=True),  # a damaged chunk becomes an error
             dimension_names=tuple(dims),
             attributes=as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
         )

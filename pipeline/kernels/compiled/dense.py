@@ -8,6 +8,7 @@ from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
 from pipeline.core.moments import Mean
 from pipeline.kernels.compiled import sweeps
+from pipeline.kernels.compiled.narrow import is_narrow
 from pipeline.kernels.compiled.products import DenseOperand
 from pipeline.kernels.dense import INFINITY, NO_GENOTYPE, DenseTile, are_moderate
 from pipeline.kernels.gaps import Gaps
@@ -137,19 +138,18 @@ class FusedTile(DenseTile):
 
     def operand(self, dtype: np.dtype[Any]) -> Any:
         is_whole = self.live.all() and len(self._columns) == self._values.shape[1]
-        can_wait = self._is_untouched and is_whole and dtype == self.dtype == np.float32
-        if can_wait and self._affine is not None and sweeps.order_of(self._values) == "C":
-            return RawOperand(self, (self._values, self._factors, self._affine.astype(dtype), self._lowest))
+        can_wait = self._is_untouched and is_whole and dtype == self.dtype and sweeps.order_of(self._values) == "C"
+        if can_wait and self._affine is not None and (dtype == np.float32 or is_narrow(self._values.shape, dtype)):
+            return RawOperand(self, sweeps.Raw(self._values, self._factors, self._affine.astype(dtype), self._lowest))
         values = super().operand(dtype)
         return DenseOperand(values) if dtype == np.float32 else values
 
 
 class RawOperand(DenseOperand):
-    """A tile that is not written yet. A kernel that copies its rows anyway can prepare them on the way."""
+    """A kernel that copies the rows anyway can prepare them on the way. For any other, the tile is written."""
 
-    def __init__(self, tile: FusedTile, raw: tuple[Array, Array | None, Array, float]) -> None:
-        """`raw` is as `Triangle.add_raw` takes it."""
-        self._tile, self.raw, self.shape, self.dtype = tile, raw, raw[0].shape, tile.dtype
+    def __init__(self, tile: FusedTile, raw: sweeps.Raw) -> None:
+        self._tile, self.raw, self.shape, self.dtype = tile, raw, raw.matrix.shape, tile.dtype
 
     @property
     def values(self) -> Array:  # type: ignore[override]

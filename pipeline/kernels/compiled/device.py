@@ -12,9 +12,17 @@ from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, n
 from pipeline.kernels.compiled.packed import PackedOperand, packed_tile
 from pipeline.kernels.compiled.pairs import add_sparse_scatter
 from pipeline.kernels.compiled.sparse import CompiledSparseTile, SparseOperand
+from pipeline.kernels.compiled.sweeps import Raw
 from pipeline.kernels.device import LONGEST_SUM, STRIP, Device, Summing
 from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Product, ProductSum, Scatter, ScatterSum, Total
+
+
+def _narrow(rows: Any) -> Raw | None:
+    is_written = isinstance(rows, np.ndarray) and rows.flags.c_contiguous
+    if not (is_written or isinstance(rows, RawOperand)) or not narrow.is_narrow(rows.shape, rows.dtype):
+        return None
+    return Raw.of_written(rows) if is_written else rows.raw
 
 
 class _Summing(Summing[Total]):
@@ -68,8 +76,8 @@ class _Scatter(_Summing[ScatterSum]):
         self._kinship: kinship.Kinship | None = None
 
     def add(self, rows: Any) -> None:
-        if narrow.is_narrow(rows):
-            self._total.matrix[:] += lapack.packed(narrow.scatter_of(rows))
+        if raw := _narrow(rows):
+            self._total.matrix[:] += lapack.packed(narrow.scatter_of(raw))
         else:
             super().add(rows)
 
@@ -81,9 +89,9 @@ class _Scatter(_Summing[ScatterSum]):
         if self._rough and isinstance(rows, PackedOperand) and kinship.suits(rows):
             self._kinship = self._kinship or kinship.Kinship(self._size)
             return self._kinship.add(rows)
-        if not self._rough and isinstance(rows, RawOperand) and self._is_probed:
+        if isinstance(rows, RawOperand) and not self._rough:
             self._make_room(rows.shape[0])
-            return self._triangle.add_raw(*rows.raw)
+            return self._triangle.add(rows.raw, with_diagonal=not self._is_probed)
         for part in rows.dense_rows(min(self._lines, scatter.ROUGH_ROWS)):
             self._make_room(len(part))
             if self._rough:
@@ -130,5 +138,7 @@ class CompiledDevice(Device):
         summing: Summing[Total] = kind(kernel, size, self._lines)
         return summing
 
-    def product(self, operand: Any, other: Array) -> Array:
-        return narrow.product_of(operand, other) if narrow.is_narrow(operand) else super().product(operand, other)
+    def project(self, operand: Any, other: Array, offset: Array, out: Array) -> None:
+        if (raw := _narrow(operand)) and out.dtype.char in "fd":
+            return narrow.project(raw, other, offset, out)
+        return super().project(operand, other, offset, out)

@@ -1,66 +1,120 @@
-"""Products of float64 tiles that have few columns. BLAS spends several times as long on copying these."""
+"""Products of float64 tiles that have few columns. BLAS spends several times as long on copying these.
+
+A run of rows is prepared into the first cache, with each row padded to whole vectors, and multiplied there.
+"""
 
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.loops import compiled
-from pipeline.kernels.compiled.products import six_rows
-from pipeline.kernels.compiled.sweeps import Strided
+from pipeline.kernels.compiled.machine_code import LANES
+from pipeline.kernels.compiled.operand import aligned_zeros
+from pipeline.kernels.compiled.sweeps import Raw, Strided, prepared
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_to, store
+    from pipeline.kernels.compiled.vectors import (
+        add_outer_product,
+        add_to,
+        converted,
+        load,
+        on_stack,
+        prefetch,
+        repeat,
+        store,
+        zeros,
+    )
 
 _MOST_COLUMNS, _FEWEST_ROWS = 16, 4096
-_LANES = 8
-_DEPTH = 256  # of the rows that stay in the first cache
+_LANES, _HEIGHT = 8, LANES // 4  # of the sums that stay in registers
+_SUMS = _HEIGHT * _LANES
+_DEPTH = 128
+_RUN = _DEPTH * _MOST_COLUMNS
 
 
-def is_narrow(tile: Any) -> bool:
-    is_plain = isinstance(tile, np.ndarray) and tile.dtype == np.float64 and tile.flags.c_contiguous
-    return is_plain and len(tile) >= _FEWEST_ROWS and tile.shape[1] <= _MOST_COLUMNS
+def is_narrow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    return bool(dtype == np.float64 and shape[0] >= _FEWEST_ROWS and shape[1] <= _MOST_COLUMNS)
 
 
-def _padded(columns: int) -> int:
-    return -(-columns // _LANES) * _LANES
+def _padded(matrix: Array) -> Array:
+    padded = aligned_zeros((len(matrix), -(-matrix.shape[1] // _LANES) * _LANES), np.float64)
+    padded[:, : matrix.shape[1]] = matrix
+    return padded
 
 
-def scatter_of(tile: Array) -> Array:
+def _arguments(raw: Raw) -> tuple[Strided, Any, Array, Array]:
+    return Strided.of(raw.matrix), raw.factors, _padded(raw.affine), np.array([raw.lowest], float)
+
+
+def scatter_of(raw: Raw) -> Array:
     """`tile.T @ tile`."""
-    size, (most, last) = tile.shape[1], np.split(tile, [-_LANES])  # a vector reaches into the rows that follow
-    total = np.zeros((size, _padded(size)))
-    _add_scatter(Strided.of(most.T), tile, total)
-    return np.asarray(total[:, :size] + last.T @ last)
+    size = raw.matrix.shape[1]
+    total = _padded(np.zeros((_MOST_COLUMNS, size)))
+    _add_scatter(*_arguments(raw), total)
+    return total[:size, :size]
 
 
-def product_of(tile: Array, other: Array) -> Array:
-    """`tile @ other`, which lasts until this thread's next one."""
-    width = other.shape[1]
-    right, out = np.zeros((len(other), _padded(width))), buffer("narrow", (len(tile), _padded(width)), np.float64)
-    right[:, :width] = other
-    _multiply(Strided.of(tile), right, out)
-    return out[:, :width]
+def project(raw: Raw, other: Array, offset: Array, out: Array) -> None:
+    """Set `out`, which is in C order, to `tile @ other + offset`."""
+    _project(*_arguments(raw), _padded(np.vstack([other, offset])), out)
 
 
 @compiled
-def _add_scatter(left: Strided, right: Array, total: Array) -> None:
-    size, width = total.shape
-    for start in range(0, left.columns, _DEPTH):
-        stop = min(start + _DEPTH, left.columns)
-        for row in range(0, size, 6):
+def _prepare(rows: Strided, start: int, depth: int, factors: Any, affine: Array, lowest: Array, run: Array) -> None:
+    """A vector reaches into the rows that follow, so the padding holds anything."""
+    cells, width = rows.cells, affine.shape[1]
+    for k in range(depth):
+        place = (start + k) * rows.row_step
+        prefetch(cells, place + _DEPTH * rows.row_step)
+        if place + width > len(cells):
+            for j in range(rows.columns):
+                store(run, k * width + j, prepared(cells, place + j, factors, start + k, affine, j, lowest, 1))
+            continue
+        store(run, k * width, prepared(cells, place, factors, start + k, affine, 0, lowest, _LANES))
+        if width > _LANES:
+            vector = prepared(cells, place + _LANES, factors, start + k, affine, _LANES, lowest, _LANES)
+            store(run, k * width + _LANES, vector)
+
+
+@compiled
+def _add_scatter(rows: Strided, factors: Any, affine: Array, lowest: Array, total: Array) -> None:
+    width, run, held = affine.shape[1], on_stack(np.float64, _RUN), on_stack(np.float64, _SUMS)
+    for start in range(0, rows.rows, _DEPTH):
+        depth = min(_DEPTH, rows.rows - start)
+        _prepare(rows, start, depth, factors, affine, lowest, run)
+        for row in range(0, rows.columns, _HEIGHT):
             for lane in range(0, width, _LANES):
-                sums = six_rows(left, row, start, stop, right, start * size + lane, size, _LANES)
-                for i in range(min(6, size - row)):
-                    add_to(total, (row + i) * width + lane, sums[i], _LANES)
+                sums = zeros(run, _SUMS)
+                for k in range(depth):
+                    sums = add_outer_product(sums, run, k * width + row, load(run, k * width + lane, _LANES))
+                store(held, 0, sums)
+                for i in range(_HEIGHT):
+                    add_to(total, (row + i) * width + lane, load(held, i * _LANES, _LANES), _LANES)
 
 
 @compiled
-def _multiply(left: Strided, right: Array, out: Array) -> None:
-    width = right.shape[1]
-    for row in range(0, left.rows, 6):
-        for lane in range(0, width, _LANES):
-            sums = six_rows(left, row, 0, left.columns, right, lane, width, _LANES)
-            for i in range(6):
-                store(out, min(row + i, left.rows - 1) * width + lane, sums[i])
+def _project(rows: Strided, factors: Any, affine: Array, lowest: Array, right: Array, out: Array) -> None:
+    """The last row of `right` is the offset."""
+    width, step, modes = affine.shape[1], right.shape[1], out.shape[1]
+    run, held = on_stack(np.float64, _RUN), on_stack(out.dtype, _LANES)
+    for start in range(0, rows.rows, _DEPTH):
+        depth = min(_DEPTH, rows.rows - start)
+        _prepare(rows, start, depth, factors, affine, lowest, run)
+        for lane in range(step - _LANES, -1, -_LANES):  # the last vector spills into the next row, so it goes first
+            for k in range(0, depth, 4):
+                first = second = third = fourth = load(right, rows.columns * step + lane, _LANES)
+                for j in range(rows.columns):
+                    vector, place = load(right, j * step + lane, _LANES), k * width + j
+                    first = first + repeat(run, place, _LANES) * vector
+                    second = second + repeat(run, place + width, _LANES) * vector
+                    third = third + repeat(run, place + 2 * width, _LANES) * vector
+                    fourth = fourth + repeat(run, place + 3 * width, _LANES) * vector
+                for i, sums in enumerate((first, second, third, fourth)):
+                    place = (start + k + i) * modes + lane
+                    if place + _LANES <= out.size and k + i < depth:
+                        store(out, place, converted(sums, out))
+                    elif k + i < depth:
+                        store(held, 0, converted(sums, out))
+                        for j in range(min(_LANES, modes - lane)):
+                            out[start + k + i, lane + j] = held[j]

@@ -13,7 +13,7 @@ from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
 from pipeline.kernels.compiled.operand import aligned_zeros
-from pipeline.kernels.compiled.sweeps import Strided, column_of, prepared, row_of, sum_of_squares
+from pipeline.kernels.compiled.sweeps import Raw, Strided, column_of, prepared, row_of, sum_of_squares
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ _DITHER = np.random.default_rng(0).random(2**14, np.float32)
 _DITHER_RUN = len(_DITHER) // 2
 _HEIGHT = LANES // 4  # of the rows of the triangle whose sums stay in registers
 _SUMS = _HEIGHT * LANES
+_BLOCK = STRIP * STRIP
 _PATCH = 8  # rows or columns that are copied together
 
 
@@ -51,15 +52,15 @@ class Triangle:
     def _strips(self, dtype: Any) -> Array:
         return buffer("strips", (self.padded * DEPTH,), dtype)
 
-    def add(self, rows: Array, with_diagonal: bool) -> None:
-        _add_scatter(Strided.of(rows), None, None, None, self._strips(np.float32), None, self.cells)
+    def add(self, rows: Array | Raw, with_diagonal: bool) -> None:
+        """Raw rows are prepared while they are packed."""
+        recipe: tuple[Any, Any, Any] = None, None, None
+        if isinstance(rows, Raw):
+            rows, recipe = rows.matrix, (rows.factors, rows.affine, np.array([rows.lowest], np.float32))
+        squares = np.zeros(self.padded * with_diagonal)
+        _add_scatter(Strided.of(rows), *recipe, self._strips(np.float32), None, squares, self.cells)
         if with_diagonal:
-            self.diagonal += sum_of_squares(rows)
-
-    def add_raw(self, rows: Array, factors: Array | None, affine: Array, lowest: float) -> None:
-        """Rows in C order, which are prepared as by `sweeps.write` while they are packed."""
-        least, strips = np.array([lowest], np.float32), self._strips(np.float32)
-        _add_scatter(Strided.of(rows), factors, affine, least, strips, None, self.cells)
+            self.diagonal += squares[: self.size]
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
@@ -77,7 +78,7 @@ class Triangle:
             else:
                 _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
                 rounded = words.reshape(-1, pairs).T
-            _add_scatter(Strided.of(rounded), None, None, None, self._strips(np.int32), steps, self.cells)
+            _add_scatter(Strided.of(rounded), None, None, None, self._strips(np.int32), steps, np.zeros(0), self.cells)
 
     def _by_strips(self) -> Iterator[tuple[slice, Array]]:
         """Each strip's columns, and its rows from the diagonal on."""
@@ -105,11 +106,18 @@ class Triangle:
 
 @compiled
 def _add_scatter(
-    rows: Strided, factors: Any, affine: Any, lowest: Any, strips: Array, steps: Any, triangle: Array
+    rows: Strided, factors: Any, affine: Any, lowest: Any, strips: Array, steps: Any, squares: Array, triangle: Array
 ) -> None:
+    """`squares` is empty, or gains each column's in float64."""
     for start in range(0, rows.rows, DEPTH):
         depth = min(DEPTH, rows.rows - start)
         _pack(rows, start, depth, factors, affine, lowest, strips)
+        for column in range(0, len(squares), STRIP):
+            sums = load(squares, column, STRIP)
+            for k in range(depth):
+                vector = converted(load(strips, column * depth + k * STRIP, STRIP), squares)
+                sums = sums + vector * vector
+            store(squares, column, sums)
         add_strips(strips, strips, depth, rows.columns, steps, triangle)
 
 
@@ -212,12 +220,20 @@ def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, packed: 
     height = size + 1 - odd
     for first in range(0, size, STRIP):
         for top in range(first, size, STRIP):
-            for j in range(first, min(first + STRIP, size)):
-                start, step = (j * height + 1 - odd, 1) if j < half else ((odd - half) * height + j - half, height)
-                own = origin + j - first - top * STRIP
-                if top == first:
-                    packed[start + j * step] += diagonal[j] if exact_diagonal else triangle[own + j * STRIP]
-                for i in range(max(top, j + 1), min(top + STRIP, size)):
-                    add_to(packed, start + i * step, load(triangle, own + i * STRIP, 1), 1)
-            origin += STRIP * STRIP
-    triangle[:], diagonal[:] = 0, 0
+            if top > first >= half:  # its rows lie together in both
+                for i in range(top, min(top + STRIP, size)):
+                    row = load(triangle, origin + (i - top) * STRIP, STRIP)
+                    add_to(packed, (odd - half + i) * height + first - half, row, STRIP)
+            else:
+                for j in range(first, min(first + STRIP, size)):
+                    start, step = (j * height + 1 - odd, 1) if j < half else ((odd - half) * height + j - half, height)
+                    own = origin + j - first - top * STRIP
+                    if top == first:
+                        packed[start + j * step] += diagonal[j] if exact_diagonal else triangle[own + j * STRIP]
+                    prefetch(packed, start + (top + STRIP) * step)
+                    prefetch(packed, start + (top + STRIP + 16) * step)
+                    for i in range(max(top, j + 1), min(top + STRIP, size)):
+                        add_to(packed, start + i * step, load(triangle, own + i * STRIP, 1), 1)
+            store(triangle, origin, zeros(triangle, _BLOCK))
+            origin += _BLOCK
+    diagonal[:] = 0

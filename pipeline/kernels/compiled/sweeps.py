@@ -54,6 +54,19 @@ class Strided(NamedTuple):
         return fold, joined, self._replace(cells=cells[rows // fold * fold * down :], rows=rows % fold)
 
 
+class Raw(NamedTuple):
+    """A tile in C order that is not written yet: what `write` would make it from."""
+
+    matrix: Array
+    factors: Array | None
+    affine: Array
+    lowest: float
+
+    @classmethod
+    def of_written(cls, matrix: Array) -> "Raw":
+        return cls(matrix, None, np.outer([0, 1, 0, np.nan], np.ones(matrix.shape[1])), -np.inf)
+
+
 @inlined
 def row_of(matrix: Strided, row: int) -> Array:
     return matrix.cells[row * matrix.row_step :][: matrix.columns]

@@ -84,11 +84,11 @@ def zeros(_: Any, like: Any, lanes: Any) -> Any:
 
 @_instruction
 def converted(_: Any, vector: Any, like: Any) -> Any:
-    """To the floats of this array, which are at least as wide."""
+    """To the floats of this array."""
     result = Vector(like.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        convert = builder.fpext
+        convert = builder.fpext if like.dtype.bitwidth >= vector.dtype.bitwidth else builder.fptrunc
         if vector.dtype in types.integer_domain:
             convert = builder.sitofp if vector.dtype.signed else builder.uitofp
         return convert(arguments[0], context.get_value_type(result))
@@ -163,15 +163,15 @@ def add_outer_product(_: Any, total: Any, array: Any, index: Any, vector: Any) -
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         def register(whole: Any, start: int) -> Any:
-            return _lanes(builder, whole, whole, list(range(start, start + REGISTER_LANES)))
+            return _lanes(builder, whole, whole, list(range(start, start + lanes)))
 
-        sums = []
-        for start in range(0, total.lanes, REGISTER_LANES):
+        sums, lanes = [], min(REGISTER_LANES, vector.lanes)
+        for start in range(0, total.lanes, lanes):
             place = builder.add(arguments[2], cgutils.intp_t(start // vector.lanes))
             one = builder.load(
                 _address(context, builder, array, (arguments[1], place), Vector(array.dtype, 1)), align=1
             )
-            operands = register(arguments[3], start % vector.lanes), _lanes(builder, one, one, [0] * REGISTER_LANES)
+            operands = register(arguments[3], start % vector.lanes), _lanes(builder, one, one, [0] * lanes)
             sums.append(_add_products(builder, total.dtype, register(arguments[0], start), *operands))
         while len(sums) > 1:
             sums = [
