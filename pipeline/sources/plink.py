@@ -108,7 +108,7 @@ def join_filesets(filesets: Sequence[Source], request: Request) -> Source:
 def _fileset(stem: Location, dtype: np.dtype[Any]) -> Source:
     places = [replace(stem, url=stem.url + ending) for ending in (".bed", ".bim", ".fam")]
     bed, bim, fam = files = list(together(_member, places))
-    variants = _table(bim, {0: object, 1: object, 3: np.int64, 4: object, 5: object})
+    variants = _table(bim, {0: "category", 1: object, 3: np.int64, 4: "category", 5: "category"})
     families, names, fathers, mothers = _table(fam, dict.fromkeys(range(4), object)).values()
     shape = (len(variants[0]), len(names))
     _check_bed(bed, *shape)
@@ -135,7 +135,7 @@ def _member(file: Location) -> RangedFile:
     return RangedFile.at(file)
 
 
-def _table(file: RangedFile, columns: dict[int, type]) -> dict[int, Array]:
+def _table(file: RangedFile, columns: dict[int, type | str]) -> dict[int, Array]:
     """These columns, by their number. IDs stay text, even 007 and NA."""
     try:
         with file.open() as stream:

@@ -1,5 +1,6 @@
 """The compiled tiles and totals, as a pass asks for them. The totals end in the form that the NumPy kernels use."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,12 @@ class _Scatter(_Summing[ScatterSum]):
     def __init__(self, kernel: Scatter, size: int, lines: int) -> None:
         super().__init__(kernel, size, lines)
         self._rough, self._random = kernel.rough and scatter.HAS_INTEGERS, np.random.default_rng(0)
-        self._triangle, self._rows = scatter.Triangle(size), 0
+        self._rows = 0  # in the triangle, unless the kinship has it
         self._kinship: kinship.Kinship | None = None
+
+    @cached_property
+    def _triangle(self) -> scatter.Triangle:
+        return scatter.Triangle(self._size)
 
     def add(self, rows: Any) -> None:
         if raw := _narrow(rows):
@@ -87,7 +92,9 @@ class _Scatter(_Summing[ScatterSum]):
         if rows.dtype != np.float32:
             return super()._add(rows)
         if self._rough and isinstance(rows, PackedOperand) and kinship.suits(rows):
-            self._kinship = self._kinship or kinship.Kinship(self._size)
+            if not self._kinship:
+                self._empty()
+                self._kinship = kinship.Kinship(self._triangle)
             return self._kinship.add(rows)
         if isinstance(rows, RawOperand) and not self._rough:
             self._make_room(rows.shape[0])
@@ -105,21 +112,21 @@ class _Scatter(_Summing[ScatterSum]):
         return bool(self._total.probe.any())
 
     def _make_room(self, rows: int) -> None:
-        if self._rows + rows > LONGEST_SUM and not self._rough:
+        if self._kinship or (self._rows + rows > LONGEST_SUM and not self._rough):
             self._empty()
         self._rows += rows
 
     def _empty(self) -> None:
-        if not self._is_probed:
-            self._total.probe[:] = self._triangle.diagonal, self._triangle.computed_diagonal()
-        self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
-        self._rows = 0
-
-    def finish(self) -> ScatterSum:
-        if self._rows:
-            self._empty()
         if self._kinship:
             self._kinship.empty_into(self._total.matrix)
+        elif self._rows:
+            if not self._is_probed:
+                self._total.probe[:] = self._triangle.diagonal, self._triangle.computed_diagonal()
+            self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
+        self._rows, self._kinship = 0, None
+
+    def finish(self) -> ScatterSum:
+        self._empty()
         return self._total
 
 

@@ -42,8 +42,9 @@ def suits(rows: PackedOperand) -> bool:
 
 
 class Kinship:
-    def __init__(self, samples: int) -> None:
-        self._triangle, self._trace = Triangle(samples), 0.0
+    def __init__(self, triangle: Triangle) -> None:
+        """It has the empty `triangle` to itself, until `empty_into`."""
+        self._triangle, self._trace = triangle, 0.0
 
     def add(self, rows: PackedOperand) -> None:
         table, counts, padded = rows.table, rows.counts, self._triangle.padded

@@ -12,7 +12,6 @@ from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
-from pipeline.kernels.compiled.operand import aligned_zeros
 from pipeline.kernels.compiled.sweeps import Raw, Strided, column_of, prepared, row_of, sum_of_squares
 from pipeline.kernels.device import STRIP
 
@@ -42,11 +41,15 @@ _PATCH = 8  # rows or columns that are copied together
 
 
 class Triangle:
-    """The lower half of a symmetric matrix in float32, as strips that each start at the diagonal."""
+    """The lower half of a symmetric matrix in float32, as strips that each start at the diagonal.
+
+    A thread can have one at a time.
+    """
 
     def __init__(self, size: int) -> None:
         self.size, self.padded = size, -(-size // STRIP) * STRIP
-        self.cells = aligned_zeros((STRIP * sum(range(self.padded, 0, -STRIP)),), np.float32)
+        self.cells = buffer("triangle", (STRIP * sum(range(self.padded, 0, -STRIP)),), np.float32)
+        self.cells.fill(0)
         self.diagonal = np.zeros(size)  # exact, as far as it is asked for
 
     def _strips(self, dtype: Any) -> Array:
