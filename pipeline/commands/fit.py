@@ -97,7 +97,7 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     if design := problem.recipe.design:
         warn_of_idle_labels(design, layout.sample_shape)
         understood += regressed_out(design)
-    route, _ = planner.choose(problem, runtime.budget)
+    route = planner.choose(problem, runtime.budget)
     seen = history.seen_after(parent, data, session, settings) if settings.updatable else None
     cut = f"{route.solver} {route.stored.wide} {route.way.restaged} {data.source.selection}"
     cut += parent.dataset.attrs["id"] if parent else ""

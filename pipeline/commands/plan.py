@@ -93,7 +93,8 @@ def plan(settings: Settings, written: bool = False) -> Plan:
         problem = problem_of(data, settings, workspace, budget)
         if written:
             problem = replace(problem, in_memory=False, labels=label_footprint(labels_of(data, settings.scores), False))
-        route, passed_over = planner.choose(problem, budget)
+        route = planner.choose(problem, budget)
+        passed_over = planner.passed_over(route, budget)
         understood = [line for line in statement(data, []) if line[0] != "note"]
     understood.append(("gaps", f"unknown until the data is read; missing: {settings.missing}"))
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from pipeline.core.memory import PROCESS_BYTES, Budget, format_bytes
 from pipeline.errors import InputError, SettingsError
 from pipeline.kernels import cpu
 from pipeline.linalg.panels import Panels
-from pipeline.linalg.routes import Problem, Route, Way
+from pipeline.linalg.routes import Problem, Route, Way, doubt_of
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
-from pipeline.linalg.solvers.solver import Shape
+from pipeline.linalg.solvers.solver import Cost, Shape
 
 SINGLE_FROM_FLOPS = 2e9  # below this float64 is as quick, and never needs a second attempt
 _NARROW = 32  # with a shorter side, reading takes far longer than products in either precision
@@ -20,20 +21,35 @@ COMPILED_FROM_BYTES = 30_000_000  # below this, compiled kernels cannot make up 
 _CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
 
 
-def choose(problem: Problem, budget: Budget) -> tuple[Route, dict[str, str]]:
-    """The cheapest route that fits, and why each other solver was passed over."""
+def choose(problem: Problem, budget: Budget) -> Route:
+    """The cheapest route that fits. A solver is not worked out if its arithmetic alone takes longer than that."""
     if problem.n_samples < 2:
         raise InputError("PCA needs at least 2 samples, and there is one sample. Check sample_dims and select.")
     if isinstance(problem.target.n_components, int):
         check_modes(problem.target.n_components, problem.n_samples, problem.data.layout.n_features)
-    sides = problem.panels(wide=False), problem.panels(wide=True)
-    routes = {name: route for name in SOLVERS if (route := _candidate(problem, name, sides, budget))}
-    if not (allowed := [route for name, route in routes.items() if problem.solver in ("auto", name)]):
-        raise SettingsError(f"updatable needs moments, which {problem.solver} never forms. Use {' or '.join(routes)}.")
-    route = _fitting_or_smallest(allowed, budget)
+    least = {name: _least_seconds(problem, name) for name in SOLVERS if problem.solver in ("auto", name)}
+    found: dict[str, Route] = {}
+    for name in sorted(least, key=least.__getitem__):
+        if any(
+            each.seconds < least[name] and each.threads(budget) and not each.lacks_scratch for each in found.values()
+        ):
+            break
+        if route := _candidate(problem, name, budget):
+            found[name] = route
+    if not found:
+        others = " or ".join(_candidates(problem, budget))
+        raise SettingsError(f"updatable needs moments, which {problem.solver} never forms. Use {others}.")
+    route = _fitting_or_smallest([found[name] for name in SOLVERS if name in found], budget)
     if not route.threads(budget):
-        raise memory.refusal(route.least_memory(budget), budget, "This fit", _cause(route, routes, budget))
-    return route, {name: _reason(routes.get(name), route, budget) for name in SOLVERS if name != route.solver}
+        cause = _cause(route, _candidates(problem, budget), budget)
+        raise memory.refusal(route.least_memory(budget), budget, "This fit", cause)
+    return route
+
+
+def passed_over(route: Route, budget: Budget) -> dict[str, str]:
+    """Why each other solver was."""
+    routes = _candidates(route.problem, budget)
+    return {name: _reason(routes.get(name), route, budget) for name in SOLVERS if name != route.solver}
 
 
 def again(route: Route, problem: Problem, budget: Budget) -> Route:
@@ -54,8 +70,8 @@ def check_modes(modes: int, samples: int, features: int) -> None:
         )
 
 
-def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Budget) -> Route:
-    """The best route for one solver over these panels, or the smallest if none fits."""
+def _costs(problem: Problem, solver: str, stored: Panels, compiled: bool) -> tuple[np.dtype[Any], list[Cost]]:
+    """The precision of the first attempt, and the solver's ways to run."""
     layout, open_ended = stored.layout, isinstance(problem.target.n_components, float)
     single = (
         not SOLVERS[solver].most_precise
@@ -68,9 +84,24 @@ def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Bu
     dtype = np.dtype(np.float32 if single else np.float64)
     sparse = stored.sparse and problem.recipe.keeps_sparse
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
-    rough = way.compiled and single and "avx2" in cpu.features()
-    shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, way.compiled, rough)
-    routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in SOLVERS[solver].costs(shape)]
+    rough = compiled and single and "avx2" in cpu.features()
+    shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
+    return dtype, SOLVERS[solver].costs(shape)
+
+
+def _least_seconds(problem: Problem, solver: str) -> float:
+    kernels = {False, problem.data.layout.nbytes >= COMPILED_FROM_BYTES}
+    ways = (_costs(problem, solver, stored, compiled)[1] for stored in _sides(problem, solver) for compiled in kernels)
+    return min((cost.seconds * doubt_of(cost) for costs in ways for cost in costs), default=math.inf)
+
+
+def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Budget) -> Route:
+    """The best route for one solver over these panels, or the smallest if none fits."""
+    (dtype, costs), open_ended = (
+        _costs(problem, solver, stored, way.compiled),
+        isinstance(problem.target.n_components, float),
+    )
+    routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in costs]
     fitting = []
     # For a fraction, room for modes matters more than speed.
     for route in routes if open_ended else sorted(routes, key=lambda route: route.seconds):
@@ -93,12 +124,17 @@ def _fitting_or_smallest(routes: list[Route], budget: Budget) -> Route:
     return _cheapest(fitting) if fitting else min(routes, key=lambda route: route.least_memory(budget))
 
 
-def _candidate(problem: Problem, solver: str, sides: tuple[Panels, Panels], budget: Budget) -> Route | None:
-    routes: list[Route] = []
-    for stored in sides:
-        if not (SOLVERS[solver].wide and not problem.updatable if stored.wide else SOLVERS[solver].tall):
-            continue
-        routes += _ways(problem, solver, stored, budget)
+def _sides(problem: Problem, solver: str) -> list[Panels]:
+    takes = SOLVERS[solver].tall, SOLVERS[solver].wide and not problem.updatable
+    return [stored for stored in problem.sides if takes[stored.wide]]
+
+
+def _candidates(problem: Problem, budget: Budget) -> dict[str, Route]:
+    return {name: route for name in SOLVERS if (route := _candidate(problem, name, budget))}
+
+
+def _candidate(problem: Problem, solver: str, budget: Budget) -> Route | None:
+    routes = [route for stored in _sides(problem, solver) for route in _ways(problem, solver, stored, budget)]
     routes = [route for route in routes if route.cost.kernel.is_complete or not problem.updatable]
     return _fitting_or_smallest(routes, budget) if routes else None
 

@@ -43,6 +43,10 @@ _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
 
 
+def doubt_of(cost: Cost) -> float:
+    return _ITERATION_DOUBT if cost.kernel.width else 1
+
+
 @dataclass(frozen=True)
 class Problem:
     data: Data
@@ -80,6 +84,11 @@ class Problem:
 
     def panels(self, wide: bool) -> Panels:
         return Panels(self.picked.narrow if self.picked and not wide else self.data.layout, wide)
+
+    @cached_property
+    def sides(self) -> tuple[Panels, Panels]:
+        """Routes share these too."""
+        return self.panels(wide=False), self.panels(wide=True)
 
     def output_bytes(self, modes: int) -> int:
         layout = self.data.layout
@@ -198,7 +207,7 @@ class Route:
             seconds += self._restaging_seconds
         if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
             seconds *= 1 + 1 / panels.scan.count
-        seconds *= _ITERATION_DOUBT if kernel.width else 1
+        seconds *= doubt_of(self.cost)
         seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * self.way.kept
         seconds += sum(job.scan.read_seconds for job in self.survey.passes)
         return seconds + (self.screening.seconds if self.screening else 0)

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from pipeline.core.boxes import Array, shape_of, whole
+from pipeline.core.boxes import Array, compact, shape_of, whole
 from pipeline.core.buffers import buffer
 from pipeline.core.moments import Census
 from pipeline.core.names import MEAN, WEIGHT
@@ -146,9 +146,8 @@ class LoadingPass(Job[LoadingSum]):
                 scores += values @ loadings
                 loadings = loadings.astype(float, copy=False)
                 gram += loadings.T @ loadings
-                self.table.fill(
-                    rows.reshape(len(rows), -1), columns, {"components": loadings.T, **recipe.to_store(known)}
-                )
+                numbers = {"components": loadings.T, **recipe.to_store(known)}
+                self.table.fill(rows.reshape(len(rows), -1), compact(columns), numbers)
             pieces += [
                 (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
             ]

@@ -73,12 +73,11 @@ class Kinship:
 
 def _runs(weights: Array) -> Iterator[Array]:
     """Variants of like weight, the heaviest first. Those without any are left out."""
-    order = np.argsort(-weights, kind="stable")[: np.count_nonzero(weights)]
-    while len(order):
-        alike = np.count_nonzero(weights[order] * _SPREAD >= weights[order[0]])
-        length = next(iter(even_slices(max(alike, 1), 4 * _DEPTH))).stop
-        yield order[:length]
-        order = order[length:]
+    order = np.argsort(-weights)[: np.count_nonzero(weights)]
+    ascending, start = -weights[order], 0
+    while start < len(order):
+        alike = int(np.searchsorted(ascending, ascending[start] / _SPREAD, "right")) - start
+        yield order[start : (start := start + next(even_slices(alike, 4 * _DEPTH)).stop)]
 
 
 @inlined
@@ -95,14 +94,16 @@ def _four_bytes(factor: int, mean: float) -> int:
 def _choose_bytes(weights: Array, means: Array, missing: Array, values: Array) -> None:
     """For each variant, the bytes of its four calls in the two operands. They have the least error of all."""
     for variant in range(len(weights)):
-        weight, mean, least = weights[variant], means[variant], np.inf
-        variance = mean * (1 - mean / 2)
+        weight, mean, least, best = weights[variant], means[variant], np.inf, _LARGEST_B
+        share = missing[variant] / (mean * (1 - mean / 2))  # of the gaps' errors, beside the variance
         for b in range(int(weight / _LARGEST_A) + 1, _LARGEST_B + 1):
             a = int(np.rint(weight / b))
-            gaps = (_rounding(a * mean) / a) ** 2 + (_rounding(b * mean) / b) ** 2
-            error = variance * (a * b / weight - 1) ** 2 + missing[variant] * gaps
+            error = (a * b - weight) ** 2
+            if share > 0:
+                error += share * ((_rounding(a * mean) * b) ** 2 + (_rounding(b * mean) * a) ** 2)
             if error < least:
-                least, values[variant, 0], values[variant, 1] = error, _four_bytes(b, mean), _four_bytes(a, mean)
+                least, best = error, b
+        values[variant, 0], values[variant, 1] = _four_bytes(best, mean), _four_bytes(int(np.rint(weight / best)), mean)
 
 
 @compiled

@@ -17,6 +17,8 @@ from pipeline.kernels.device import STRIP
 from pipeline.kernels.tile import Tile, Window
 from pipeline.sources.source import PackedCalls
 
+_PLAIN, _FLIPPED = np.array([[0.0, 1, 2, 0], [2, 1, 0, 0]])[..., None]
+
 
 def packed_tile(block: Any, window: Window) -> "PackedTile | None":
     """Of samples × variants, as PackedCalls or as integers. None if one of those is no genotype."""
@@ -69,11 +71,12 @@ class PackedTile(Tile):
     def __init__(self, words: Array, samples: int, window: Window) -> None:
         """It takes over `words`, which are in PLINK's code."""
         self.live, self.window = np.ones(samples, bool), window
-        counts, flipped = np.zeros((len(words), 4)), np.zeros(len(words), bool)
+        # NumPy is slow along rows of four, so the counts and the table are stored by columns.
+        counts, flipped = np.zeros((4, len(words))).T, np.zeros(len(words), bool)
         calls.recode(words, _low_bits(self.live), counts, flipped)
         counts[:, 0] = samples - counts.sum(axis=1)
         self._hold(words, counts)
-        self._table = np.where(flipped[:, None], [2.0, 1, 0, 0], [0.0, 1, 2, 0])  # the value of each call
+        self._table = np.where(flipped, _FLIPPED, _PLAIN).T  # the value of each call
         self._is_linear, self._is_filled = True, False
 
     def _hold(self, words: Array, counts: Array) -> None:
@@ -109,11 +112,11 @@ class PackedTile(Tile):
     def centre(self) -> Mean:
         present = slice(4 if self._is_filled else MISSING)
         values, counts = self._table[:, present], self._counts[:, present]
-        shift, samples = np.take_along_axis(values, counts.argmax(axis=1)[:, None], 1), counts.sum(axis=1)
-        values -= shift
+        shift, samples = np.select(list(counts.T > 0), list(values.T)), counts.sum(axis=1)
+        values -= shift[:, None]
         offset = (values * counts).sum(axis=1) / np.maximum(samples, 1)
         values -= offset[:, None]
-        return Mean(samples, shift[:, 0], offset)
+        return Mean(samples, shift, offset)
 
     def subtract(self, mean: Array) -> None:
         self._table[:, : 4 if self._is_filled else MISSING] -= mean[:, None]
