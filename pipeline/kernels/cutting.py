@@ -44,7 +44,7 @@ def cut(
 ) -> Iterator[tuple[slice, Tile]]:
     """Each tile with its run of rows or of columns. Where `sparse` allows, a sparse block is one tile.
 
-    A block that an earlier pass found `whole` is not searched again for gaps and bad values.
+    A block that is known to be `whole` is not searched again for gaps and bad values.
     """
     size = block.shape[not by_rows]
     is_sparse = hasattr(block, "toarray")

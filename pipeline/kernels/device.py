@@ -39,10 +39,14 @@ class Device:
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)
 
-    def project(self, operand: Any, other: Array, offset: Array, out: Array) -> None:
-        """Set `out`, which is in C order, to `operand @ other + offset`."""
+    def project(self, operand: Any, other: Array, offset: Array, out: Array, adds: bool = False) -> None:
+        """Set `out` to `operand @ other + offset`, or add that to it."""
         product = operand @ other
-        out[...] = product + offset if offset.any() else product
+        product = product + offset if offset.any() else product
+        if adds:
+            out += product
+        else:
+            out[...] = product
 
 
 def device_of(compiled: bool, lines: int = LONGEST_SUM) -> Device:

@@ -34,13 +34,27 @@ def _dense_sizes(block: Array, squared: bool, single: bool) -> Array:
         return np.asarray(sums, float)
 
     if single and squared and block.dtype == np.float32:
-        sizes = np.asarray(np.vecdot(block, block), float)
-        doubtful = ~((sizes > _SINGLE_RANGE[0]) & (sizes < _SINGLE_RANGE[1]))
+        sizes, doubtful = _single_squares(block)
     else:
         doubtful = np.isnan(sizes := summed(block, float))
     for row in np.flatnonzero(doubtful):
         sizes[row] = summed(block[row][~np.isnan(block[row])][None], float)[0]
     return sizes
+
+
+def _single_squares(block: Array) -> tuple[Array, Array]:
+    """Each row's sum of squares in float32, and whether that is in doubt."""
+    sizes = np.asarray(np.vecdot(block, block), float)
+    return sizes, ~((sizes > _SINGLE_RANGE[0]) & (sizes < _SINGLE_RANGE[1]))
+
+
+def squares_if_whole(block: Any) -> Array | None:
+    """Of the rows of a dense float32 block, if these sums show that it has neither a gap nor an infinity."""
+    if not isinstance(block, np.ndarray) or block.dtype != np.float32:
+        return None
+    with np.errstate(all="ignore"):
+        sizes, doubtful = _single_squares(block)
+    return None if doubtful.any() else sizes
 
 
 def _sparse_sizes(block: Any, squared: bool) -> Array:

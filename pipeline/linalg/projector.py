@@ -32,7 +32,7 @@ class _Slice(NamedTuple):
     known: Known
     needed: Array  # the features that had values, and a weight
     directions: Array
-    offset: Any
+    offset: Array
     columns: Array | None  # the features that all this is of, where a filter left few
 
 
@@ -111,7 +111,7 @@ class Projector:
                 known = {name: each[..., columns] for name, each in known.items()}
             offset, factor = self.recipe.tail_as_one(known)
             directions = directions * factor[:, None] if self.folds_tail else directions
-            offset = -offset @ directions if self.folds_tail else 0
+            offset = -offset @ directions if self.folds_tail else np.zeros(self.modes)
             held = _Slice(known, live & (known[WEIGHT] != 0), directions.astype(self.dtype, order="C"), offset, columns)
             if self.holds_model:
                 self._slices[part, str(box)] = held
@@ -127,7 +127,8 @@ class Projector:
         shape = (block.shape[0], self.width)
         sums = buffer("projected", shape, float) if fleeting else np.empty(shape)
         sums.fill(0)
-        sizes = self._sizes(block, part, samples, features)
+        is_whole = (sizes := recipe.sizes_if_whole(block, self.dtype)) is not None
+        sizes = sizes if is_whole else self._sizes(block, part, samples, features)
         for run, inner in self.models[part].runs(features):
             model, window = self._slice(part, inner), Window.of(layout, recipe.design, samples, part, inner)
             window = window._replace(sizes=sizes)
@@ -147,6 +148,7 @@ class Projector:
                 genotypes=recipe.genotypes,
                 sparse=self.takes_sparse,
                 device=device_of(self.compiled),
+                whole=is_whole,
             )
             try:
                 for lines, tile in tiles:
@@ -189,9 +191,8 @@ class Projector:
                 np.copyto(tile.values, 0, where=holes)
                 counts = np.broadcast_to(absent, len(sums))
                 _add_gram_over_gaps(sums[:, modes + 3 : modes + 3 + modes**2], holes, counts, model.directions)
-        sums[:, :modes] += tile.operand(self.dtype) @ model.directions
-        if np.any(model.offset):
-            sums[:, :modes] += model.offset
+        operand = tile.operand(self.dtype)
+        device_of(self.compiled).project(operand, model.directions, model.offset, sums[:, :modes], adds=True)
 
     def merge(self, first: Array, second: Array) -> Array:
         merged: Array = first + second

@@ -66,16 +66,17 @@ class Tiling:
         matrix, device = self.panels.as_matrix(blocks), self.device
         if self.packs and (tile := device.packed_tile(matrix, window)):
             return iter([(slice(0, len(tile.gaps.columns)), tile)])
+        sizes = None if self.panels.wide else self.recipe.sizes_if_whole(matrix, self.dtype)
         return cut(
             matrix,
-            window,
+            window if sizes is None else window._replace(sizes=sizes),
             self.recipe.tile_dtype(self.dtype),
             self.lines(),
             by_rows=not self.panels.wide,
             genotypes=self.recipe.genotypes,
             sparse=self.stays_sparse,
             device=device,
-            whole=self.whole,
+            whole=self.whole or sizes is not None,
         )
 
     def work_bytes(self, width: int = 0) -> int:

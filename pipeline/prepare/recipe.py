@@ -12,6 +12,7 @@ import numpy as np
 from pipeline.core.boxes import Array, Box
 from pipeline.core.names import ANOMALY_MEAN, BASELINE, FACTOR, MEAN, RECENTRED_MEAN, RECENTRED_STD, SLOPES, WEIGHT
 from pipeline.errors import SettingsError
+from pipeline.kernels.sizes import squares_if_whole
 from pipeline.kernels.tile import Tile
 from pipeline.labels.design import Design, Rows
 from pipeline.prepare.centring import Centre, Spread, Uncentre
@@ -108,6 +109,11 @@ class Recipe:
 
     def tile_dtype(self, products: np.dtype[Any]) -> np.dtype[Any]:
         return np.dtype(np.float64) if any(step.needs_float64 for step in self.steps) else products
+
+    def sizes_if_whole(self, block: Any, products: np.dtype[Any]) -> Array | None:
+        """The sizes for `normalize` of a block of whole samples, if they spare the search for gaps and bad values."""
+        is_l2 = self.normalize and self.normalize.squared and self.sizes is None and not self.genotypes
+        return squares_if_whole(block) if is_l2 and self.tile_dtype(products) == np.float32 else None
 
     def work_bytes(self, samples: int, features: int) -> int:
         return sum(step.work_bytes(samples, features) for step in self.steps)

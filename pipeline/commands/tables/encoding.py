@@ -15,6 +15,7 @@ from pipeline.commands.tables.sheets import VECTOR, Sheet
 from pipeline.core.boxes import Array, Grid
 
 _DATES_AT_ONCE = 1_000_000
+_VALUES_AT_ONCE = 16_384  # Arrow's default of 1,024 takes a fifth longer
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _HARMLESS = r"^[+-]?[0-9]*\.?[0-9]*$"  # a number, or a strand's sign
 
@@ -75,7 +76,8 @@ def write_parquet(table: pa.Table, file: Any, numbers: Collection[str]) -> None:
     text = [each.name for each in table.schema if each.type == pa.string()]
     # Scores are as good as random bytes: compressing them takes longer than computing them, and saves under a tenth.
     labels = {each.name: "zstd" for each in table.schema if each.name not in numbers}
-    pyarrow.parquet.write_table(table, file, use_dictionary=text, compression=labels, write_statistics=list(labels))
+    options = {"use_dictionary": text, "compression": labels, "write_statistics": list(labels)}
+    pyarrow.parquet.write_table(table, file, write_batch_size=_VALUES_AT_ONCE, **options)
 
 
 def write_delimited(table: pa.Table, file: Any, delimiter: str, header: bool) -> None:

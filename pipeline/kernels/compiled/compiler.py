@@ -50,8 +50,10 @@ def _dispatcher(loop: Loop) -> Any:
 
 def _type_of(kind: Any) -> Any:
     if isinstance(kind, ArrayKind):
-        dtype, layout = numba.from_dtype(kind.dtype), "C" if kind.contiguous else "A"
-        return types.Array(dtype, kind.ndim, layout, readonly=not kind.writeable, aligned=kind.aligned)
+        layout: Any = "C" if kind.contiguous else "A"
+        return types.Array(
+            numba.from_dtype(kind.dtype), kind.ndim, layout, readonly=not kind.writeable, aligned=kind.aligned
+        )
     if isinstance(kind, TupleKind):
         return types.BaseTuple.from_types([_type_of(each) for each in kind.items], kind.form)
     return _SCALARS[kind]
@@ -74,8 +76,8 @@ def _unpacked(context: Any, builder: Any, kind: Any, words: Iterator[Any]) -> An
         itemsize = context.get_abi_sizeof(context.get_data_type(kind.dtype))
         context.populate_array(array, data=start, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
         return array._getvalue()
-    if isinstance(kind, types.BaseTuple):
-        return context.make_tuple(builder, kind, [_unpacked(context, builder, each, words) for each in kind])
+    if items := getattr(kind, "types", None):
+        return context.make_tuple(builder, kind, [_unpacked(context, builder, each, words) for each in items])
     if kind == types.none:
         return context.get_dummy_value()
     if kind == types.float64:

@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array
 from pipeline.kernels import lapack
-from pipeline.kernels.compiled import kinship, narrow, scatter
+from pipeline.kernels.compiled import kinship, narrow, products, scatter
 from pipeline.kernels.compiled.dense import FusedTile, RawOperand
 from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, new_strips
 from pipeline.kernels.compiled.packed import PackedOperand, packed_tile
@@ -145,7 +145,10 @@ class CompiledDevice(Device):
         summing: Summing[Total] = kind(kernel, size, self._lines)
         return summing
 
-    def project(self, operand: Any, other: Array, offset: Array, out: Array) -> None:
-        if (raw := _narrow(operand)) and out.dtype.char in "fd":
-            return narrow.project(raw, other, offset, out)
-        return super().project(operand, other, offset, out)
+    def project(self, operand: Any, other: Array, offset: Array, out: Array, adds: bool = False) -> None:
+        if out.dtype.char in "fd":
+            if not adds and out.flags.c_contiguous and (raw := _narrow(operand)):
+                return narrow.project(raw, other, offset, out)
+            if isinstance(operand, RawOperand) and products.can_project(operand.raw, other):
+                return products.project(operand.raw, other, offset, out, adds)
+        return super().project(operand, other, offset, out, adds)

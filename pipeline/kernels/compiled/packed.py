@@ -76,7 +76,7 @@ class PackedTile(Tile):
         calls.recode(words, _low_bits(self.live), counts, flipped)
         counts[:, 0] = samples - counts.sum(axis=1)
         self._hold(words, counts)
-        self._table = np.where(flipped, _FLIPPED, _PLAIN).T  # the value of each call
+        self._table = np.transpose(np.where(flipped, _FLIPPED, _PLAIN))  # the value of each call
         self._is_linear, self._is_filled = True, False
 
     def _hold(self, words: Array, counts: Array) -> None:

@@ -12,13 +12,14 @@ from pipeline.core.boxes import Array
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import LANES
 from pipeline.kernels.compiled.operand import Operand, aligned_zeros, in_strips
-from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
+from pipeline.kernels.compiled.sweeps import Raw, Strided, prepared, sum_of_squares
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_to, load, prefetch, repeat, zeros
+    from pipeline.kernels.compiled.vectors import add_to, load, prefetch, repeat, store, zeros
 
 _DEPTH = 256  # of the rows of a strip that stay in the first cache
+_RUN, _LANES, _CACHED_VALUES = 24, 16, 200_000
 _THIN = 8 * STRIP  # with more columns, BLAS's copy pays
 
 
@@ -46,6 +47,55 @@ class DenseOperand(Operand):
 
     def dense_rows(self, most: int) -> Iterator[Array]:
         yield self.values
+
+
+def can_project(raw: Raw, other: Array) -> bool:
+    """Whether `other` stays in the second cache, since `project` sweeps it for every few rows."""
+    padded = -(-other.shape[1] // STRIP) * STRIP
+    return raw.affine.dtype == np.float32 and len(other) * padded <= _CACHED_VALUES
+
+
+def project(raw: Raw, other: Array, offset: Array, out: Array, adds: bool) -> None:
+    """Set `out` to `tile @ other + offset`, or add that. Neither the tile nor the product is ever written whole."""
+    strips, rows, lowest = (
+        in_strips(other, raw.affine.dtype),
+        Strided.of(raw.matrix),
+        np.array([raw.lowest], np.float32),
+    )
+    run, sums = (aligned_zeros((_RUN, width), np.float32) for width in (rows.columns, len(strips) * STRIP))
+    _project(rows, raw.factors, raw.affine, lowest, Strided.of(run), run, strips, sums, offset, out, adds)
+
+
+@compiled
+def _project(
+    rows: Strided,
+    factors: Any,
+    affine: Array,
+    lowest: Array,
+    left: Strided,
+    run: Array,
+    strips: Array,
+    sums: Array,
+    offset: Array,
+    out: Array,
+    adds: bool,
+) -> None:
+    """`left` is the `run`, which takes a few prepared rows at a time. `sums` is zeros, for their products."""
+    size, whole, modes = rows.columns, rows.columns // _LANES * _LANES, out.shape[1]
+    for start in range(0, rows.rows, _RUN):
+        count = min(_RUN, rows.rows - start)
+        for i in range(count):
+            place = (start + i) * rows.row_step
+            for j in range(0, whole, _LANES):
+                prefetch(rows.cells, place + j + 2 * rows.row_step)
+                store(run, i * size + j, prepared(rows.cells, place + j, factors, start + i, affine, j, lowest, _LANES))
+            for j in range(whole, size):
+                store(run, i * size + j, prepared(rows.cells, place + j, factors, start + i, affine, j, lowest, 1))
+        _add_product(left, strips, sums)
+        for i in range(count):
+            for j in range(modes):
+                out[start + i, j] = sums[i, j] + offset[j] + (out[start + i, j] if adds else 0)
+        sums[:] = 0
 
 
 @inlined

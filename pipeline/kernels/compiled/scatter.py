@@ -59,7 +59,8 @@ class Triangle:
         """Raw rows are prepared while they are packed."""
         recipe: tuple[Any, Any, Any] = None, None, None
         if isinstance(rows, Raw):
-            rows, recipe = rows.matrix, (rows.factors, rows.affine, np.array([rows.lowest], np.float32))
+            recipe = rows.factors, rows.affine, np.array([rows.lowest], np.float32)
+            rows = rows.matrix
         squares = np.zeros(self.padded * with_diagonal)
         _add_scatter(Strided.of(rows), *recipe, self._strips(np.float32), None, squares, self.cells)
         if with_diagonal:

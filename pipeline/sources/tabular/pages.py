@@ -5,6 +5,7 @@ long as the decompression. Where all lists are equally long, a page is just a ru
 https://parquet.apache.org/docs/file-format/data-pages/.
 """
 
+import os
 import zlib
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
@@ -97,8 +98,7 @@ def numbers_of(file: BinaryIO, chunk: Chunk, page: Page, dictionary: Array) -> A
         body = body[size:]
     if page.level_bytes is not None:
         body = _inflated(body, page.nbytes - sum(page.level_bytes), chunk, page)
-    if (odd := _first_odd_level(levels[0], page.size, page.first % chunk.width, chunk.width)) is not None:
-        raise Uneven(max(0, page.first + odd - 1) // chunk.width)
+    _check_even(levels[0], chunk, page)
     if _all_filled(levels[1], page.size, chunk.filled):
         return _decoded(body, page.size, page.encoding, chunk.dtype, dictionary)
     is_filled = _hybrid(levels[1], chunk.filled.bit_length(), page.size) == chunk.filled
@@ -106,6 +106,25 @@ def numbers_of(file: BinaryIO, chunk: Chunk, page: Page, dictionary: Array) -> A
     if count := int(is_filled.sum()):
         numbers[is_filled] = _decoded(body, count, page.encoding, chunk.dtype, dictionary)
     return numbers
+
+
+def read_in_place(file: BinaryIO, chunk: Chunk, page: Page, start: int, out: Array) -> bool:
+    """Fill `out` from the page's number at `start` on, if they are stored just as it holds them."""
+    is_plain = page.encoding == _PLAIN and not page.is_compressed and page.checksum is None and out.dtype == chunk.dtype
+    if not (is_plain and page.level_bytes and sum(page.level_bytes) + page.size * out.itemsize == page.stored_bytes):
+        return False
+    file.seek(page.start)
+    repetition, definition = map(file.read, page.level_bytes)
+    _check_even(repetition, chunk, page)
+    if not _all_filled(definition, page.size, chunk.filled):
+        return False
+    file.seek(start * out.itemsize, os.SEEK_CUR)
+    return bool(file.readinto(out.view(np.uint8).data) == out.nbytes)  # type: ignore[attr-defined]
+
+
+def _check_even(levels: bytes, chunk: Chunk, page: Page) -> None:
+    if (odd := _first_odd_level(levels, page.size, page.first % chunk.width, chunk.width)) is not None:
+        raise Uneven(max(0, page.first + odd - 1) // chunk.width)
 
 
 def _stored(file: BinaryIO, page: Page) -> memoryview:

@@ -129,5 +129,6 @@ class VectorReader(Reader):
             dictionary = pages.dictionary_of(file, chunk, stored).astype(out.dtype, copy=False)
         for page in wanted:
             low, high = max(start, page.first), min(start + len(out), page.first + page.size)
-            numbers = pages.numbers_of(file, chunk, page, dictionary)
-            out[low - start : high - start] = numbers[low - page.first : high - page.first]
+            part = out[low - start : high - start]
+            if not pages.read_in_place(file, chunk, page, low - page.first, part):
+                part[:] = pages.numbers_of(file, chunk, page, dictionary)[low - page.first : high - page.first]
