@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from importlib import import_module
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import xarray as xr
@@ -57,11 +57,13 @@ class Command(ABC, Generic[Outcome]):
     def run(self) -> Outcome:
         with open_session(self.source(), self.settings, self.digest(), self.also_read()) as session:
             written: Written | None = session.workspace.output
+            output = None
             if written is None or not session.workspace.is_published:
                 output = self.write(session)
                 session.check_input_unchanged()
                 written = output.publish()
-        return self.opened(written)
+        outcome: Any = self.opened(written)
+        return cast(Outcome, outcome.holding(output.labels) if output and isinstance(outcome, Result) else outcome)
 
     def _arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "settings"}

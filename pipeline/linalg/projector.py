@@ -137,7 +137,7 @@ class Projector:
             else:
                 some = block if run.stop - run.start == block.shape[1] else block[:, run]
             dtype, length = recipe.tile_dtype(self.dtype), tile_length(some.shape[1], 8)
-            if self.compiled:
+            if self.compiled and not is_whole:  # the search for gaps leaves it in the cache
                 length = min(length, cached_tile_length(some.shape[1], square=False))
             tiles = cut(
                 some,

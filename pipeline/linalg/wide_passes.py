@@ -140,9 +140,10 @@ class LoadingPass(Job[LoadingSum]):
             rows.fill(np.nan)
             for tile, columns, known, _ in _tiles(self.tiling, self.weights, block, reporting=True):
                 values = tile.operand(self.tiling.dtype)
-                spare = random.standard_normal((len(columns), modes - self.basis.shape[1]), self.basis.dtype)
-                spare *= (self.too_few | (recipe.factor(known) != 0))[:, None]
-                loadings = np.hstack([values.T @ self.basis, spare])
+                loadings = values.T @ self.basis
+                if missing := modes - self.basis.shape[1]:
+                    spare = random.standard_normal((len(columns), missing), self.basis.dtype)
+                    loadings = np.hstack([loadings, spare * (self.too_few | (recipe.factor(known) != 0))[:, None]])
                 scores += values @ loadings
                 loadings = loadings.astype(float, copy=False)
                 gram += loadings.T @ loadings

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
+from pandas.api.types import infer_dtype
 
 from pipeline.core.boxes import Array
 from pipeline.core.location import Location, storage_errors, together
@@ -63,6 +64,11 @@ def labelled(dataset: xr.Dataset, multi_indexes: Mapping[str, Iterable[str]]) ->
     return dataset
 
 
+def _is_loaded(name: Hashable, variable: xr.Variable) -> bool:
+    is_index = variable.dims == (name,) and variable.size <= _LONGEST_INDEX
+    return bool(is_index or variable.nbytes + variable.size * variable.encoding.get("text_bytes", 0) <= _LOADED_BYTES)
+
+
 def for_users(dataset: xr.Dataset, place: Location | None = None) -> xr.Dataset:
     """Small variables loaded, large ones as Dask arrays on the store's chunks. `place` is where it is stored."""
 
@@ -70,8 +76,7 @@ def for_users(dataset: xr.Dataset, place: Location | None = None) -> xr.Dataset:
         variable = dataset.variables[name]
         if variable._in_memory or variable.chunks is not None:
             return variable
-        is_index = variable.dims == (name,) and variable.size <= _LONGEST_INDEX
-        if is_index or variable.nbytes + variable.size * variable.encoding.get("text_bytes", 0) <= _LOADED_BYTES:
+        if _is_loaded(name, variable):
             try:
                 loaded = variable.compute()
             except RuntimeError as error:
@@ -96,6 +101,16 @@ class Result:
     @property
     def location(self) -> Location | None:
         return self.pin.location if self.pin else None
+
+    def holding(self, written: Mapping[str, xr.Variable]) -> "Result":
+        """With the text labels that it was just written from, which take longer to read back than all its numbers."""
+        held = {}
+        for name, own in written.items():
+            stored = self.dataset.variables[name]
+            is_wanted = own._in_memory and own.ndim == 1 and not stored._in_memory and _is_loaded(name, stored)
+            if is_wanted and own.dtype == object and infer_dtype(text := own.to_numpy(), skipna=False) == "string":
+                held[name] = xr.Variable(own.dims, text.copy(), stored.attrs, stored.encoding, fastpath=True)
+        return replace(self, dataset=self.dataset.assign_coords(xr.Coordinates(held, indexes={})))
 
     def info(self, name: str) -> Any:
         """One of the attributes that hold JSON."""
