@@ -43,8 +43,10 @@ class Panels:
     def _lines(self, field: Field) -> float:
         """How many lines of the long side make a block."""
         line_bytes = self.short * field.cell_bytes if self.wide else self.layout.nbytes / self.long
+        # Genotypes shrink once they are packed, so fewer and larger blocks pay.
+        size = jobs.block_bytes(self.layout.nbytes * (3 if self.wide and field.dtype == np.int8 else 1))
         # A sparse block's lines are bounded too, since products with it are dense.
-        return min(jobs.block_bytes(self.layout.nbytes) / max(line_bytes, 1), 65_536 if self.sparse else math.inf)
+        return min(size / max(line_bytes, 1), 65_536 if self.sparse else math.inf)
 
     @cached_property
     def grids(self) -> tuple[Grid, ...]:

@@ -74,9 +74,15 @@ class _CountedDates(Reader):
     def read(self, index: Index, out: Array) -> Array:
         counts = self.counts.read(index).astype(np.int64, copy=False)
         low, high = int(counts.min()), int(counts.max())
-        ends = decode_cf_datetime(np.array([low, high]), self.units, self.calendar)
+        try:
+            ends = decode_cf_datetime(np.array([low, high]), self.units, self.calendar)
+        except (ValueError, OverflowError):
+            ends = np.array([low, high])
         if ends.dtype != out.dtype:
-            raise InputError(f"{self.counts.name!r} holds the dates {ends[0]} and {ends[1]}. Is one a mark of a gap?")
+            raise InputError(
+                f"{self.counts.name!r} holds counts from {low:,} to {high:,} {self.units}, which reach beyond the "
+                "years 1678 to 2261. If one marks a gap, give it as the attribute missing_value."
+            )
         if np.isnat(ends).any():
             return np.asarray(decode_cf_datetime(counts, self.units, self.calendar))
         first, last = ends.view(np.int64).tolist()

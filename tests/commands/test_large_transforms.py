@@ -8,7 +8,7 @@ import xarray as xr
 import pipeline
 from pipeline.commands.tables.table_output import _PartSink
 from pipeline.errors import InputError
-from pipeline.kernels.compiled.products import DenseOperand
+from pipeline.kernels.compiled import products
 from tests.linalg.test_large_ways import counting
 from tests.reference import low_rank, store
 from tests.runtime.processes import Command, is_chunk
@@ -34,16 +34,17 @@ def test_compiled_tasks_write_the_parts(name, normalize, compiled, small_blocks,
     monkeypatch.setattr(*next(iter(IN_PARTS.items())))
     model, new = pipeline.fit(X[:500], n_components=3, normalize=normalize), X.copy()
     new[777] = np.nan
-    products, parts = counting(monkeypatch, DenseOperand, "__matmul__"), counting(monkeypatch, _PartSink, "put")
+    fused, parts = counting(monkeypatch, products, "project"), counting(monkeypatch, _PartSink, "put")
     model.transform(store(new, tmp_path / "in.zarr", (300, 100)), output=tmp_path / name)
-    assert products and len(parts) == CHUNKS
+    assert fused and len(parts) == CHUNKS
     expected = expected_scores(model, new / np.linalg.norm(new, axis=1, keepdims=True) if normalize else new)
     np.testing.assert_allclose(scores_in(tmp_path / name), expected, atol=1e-5 * np.nanmax(expected))
 
 
 @pytest.mark.slow
-def test_a_compiled_transform_names_an_infinity_and_leaves_nothing(compiled, small_blocks, tmp_path):
-    model, new = pipeline.fit(X[:500], n_components=3), X.copy()
+@pytest.mark.parametrize("normalize", [None, "l2"])
+def test_a_compiled_transform_names_an_infinity_and_leaves_nothing(normalize, compiled, small_blocks, tmp_path):
+    model, new = pipeline.fit(X[:500], n_components=3, normalize=normalize), X.copy()
     new[4321, 7] = np.inf
     with pytest.raises(InputError, match=r"inf.*4321"):
         model.transform(store(new, tmp_path / "in.zarr", (300, 100)), output=tmp_path / "a.parquet")

@@ -5,6 +5,7 @@ import pytest
 import zarr
 
 import pipeline
+from pipeline.linalg import planner
 from pipeline.runtime import machine
 from tests.reference import SOLVERS, sea, store
 
@@ -91,3 +92,16 @@ def test_scratch_that_the_disk_cannot_hold(tmp_path):
 def test_the_plan_counts_the_reads_that_a_fit_makes(solver, settings, tmp_path):
     path, settings = store(sea(), tmp_path / "in.zarr", {"time": 10}), {"n_components": 3, "solver": solver, **settings}
     assert pipeline.plan(path, **settings).passes == pipeline.fit(path, **settings).dataset.passes
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.mostly_slow(quick=2)
+def test_no_solver_that_is_left_unexamined_would_have_won(seed, monkeypatch, tmp_path):
+    random = np.random.default_rng(seed)
+    shape = [int(10 ** random.uniform(2, 6)) for _ in range(2)]
+    path = metadata_only(tmp_path, shape, [min(each, 1000) for each in shape], random.choice(["f4", "f8"]))
+    settings = {"n_components": 20, "output": tmp_path / "out", "memory_limit": random.choice(["2GB", "20GB"])}
+    monkeypatch.setattr(machine, "spare_bytes", lambda: 10**9)
+    quick = pipeline.plan(path, **settings)
+    monkeypatch.setattr(planner, "_least_seconds", lambda *_: 0)
+    assert vars(quick) == vars(pipeline.plan(path, **settings))

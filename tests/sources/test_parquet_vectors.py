@@ -25,6 +25,7 @@ WRITTEN = {
     "pages of version 2": {**SMALL_PAGES, "data_page_version": "2.0", "compression": "brotli"},
     "split": {**SMALL_PAGES, "use_dictionary": False, "use_byte_stream_split": True, "compression": "lz4"},
     "plain": {**SMALL_PAGES, "use_dictionary": False, "compression": "none", "write_page_index": True},
+    "in place": {**SMALL_PAGES, "use_dictionary": False, "compression": "none", "data_page_version": "2.0"},
 }
 
 
@@ -54,7 +55,7 @@ def test_every_encoding_gives_the_numbers(form, dtype, tmp_path):
     assert_reads(tmp_path / "a.pq", matrix)
 
 
-@pytest.mark.parametrize("form", ["pages", "pages of version 2", "split"])
+@pytest.mark.parametrize("form", ["pages", "pages of version 2", "split", "in place"])
 def test_null_numbers_are_gaps_and_columns_lie_side_by_side(form, tmp_path):
     mask = np.random.default_rng(0).random(X.shape) < 0.05
     mask[200:300] = True

@@ -292,3 +292,34 @@ def test_one_damaged_chunk_among_tiny_ones_is_named(tmp_path, damage):
     chunk.write_bytes(damage(chunk.read_bytes()))
     with pytest.raises(InputError, match="c/20/0/1 is damaged"):
         values(tmp_path)
+
+
+def with_counted_dates(folder, counts, units, **attrs):
+    root = zarr.create_group(folder / "in.zarr")
+    root.create_array("x", shape=(len(counts), 2), dtype="f4", dimension_names=("time", "sensor"))
+    root.create_array("time", data=counts, dimension_names=["time"], attributes={"units": units, **attrs})
+    return open_source(folder / "in.zarr", Request()).coords["time"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit", "first"), [("i4", "seconds", -(2**31)), ("i8", "hours", -99_999), ("i8", "nanoseconds", 2**60)]
+)
+def test_many_counted_dates(dtype, unit, first, tmp_path):
+    counts = (first + np.random.default_rng(0).integers(0, min(abs(2 * first), 2**33), 100_000)).astype(dtype)
+    step = pd.Timedelta(1, unit).to_timedelta64()
+    expected = np.datetime64("2001-02-03T04:00", "ns") + counts.astype("i8") * step
+    if dtype == "i8":
+        counts[70_000], expected[70_000] = np.iinfo("i8").min, "NaT"
+    dates = with_counted_dates(tmp_path, counts, f"{unit} since 2001-02-03 04:00", calendar="proleptic_gregorian")
+    assert "units" not in dates.attrs and dates.encoding["calendar"] == "proleptic_gregorian"
+    for part in (slice(None), slice(5, 60_000), slice(9, 10), [3, 1]):
+        np.testing.assert_array_equal(dates[part].values, expected[part], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:Unable to decode time axis")
+@pytest.mark.parametrize("stray", [10**10, 10**17])
+def test_a_stray_count_among_many_dates_is_named(stray, tmp_path):
+    counts = np.arange(100_000)
+    counts[500] = stray
+    with pytest.raises(pipeline.InputError, match=f"'time' holds counts from 0 to {stray:,}"):
+        with_counted_dates(tmp_path, counts, "seconds since 2001-01-01").to_numpy()

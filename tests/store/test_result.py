@@ -204,3 +204,13 @@ def test_a_released_result_that_filled_gaps_before_its_anomalies_still_gives_its
     model = pipeline.load(FIXTURES / "format-1-gaps.zarr")
     np.testing.assert_allclose(model.transform(field), model.dataset.scores, atol=1e-9)
     assert pipeline.verify(model, field).passed
+
+
+def test_text_labels_that_are_handed_over_equal_those_read_back(tmp_path):
+    names = np.array([f"gène {number}" for number in range(6)], object)
+    mixed = np.array(["a", None, 3, "d", "e", "f"], object)
+    coords = {"gene": names, "mixed": ("gene", mixed), "kind": ("gene", names.copy(), {"long_name": "Kind"})}
+    data = xr.DataArray(np.random.default_rng(0).random((20, 6)), coords, ("sample", "gene"))
+    model = pipeline.fit(data, n_components=2, output=tmp_path / "out")
+    data["kind"].values[0] = "changed since"
+    xr.testing.assert_identical(model.dataset, pipeline.load(tmp_path / "out").dataset)

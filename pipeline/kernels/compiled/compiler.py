@@ -11,18 +11,21 @@ from llvmlite import binding as llvm
 from numba import types
 from numba.extending import intrinsic
 
+from pipeline.errors import SettingsError
 from pipeline.kernels.compiled import machine_code, vectors
 from pipeline.kernels.compiled.loops import ArrayKind, Loop, TupleKind
 
 # Without numba's runtime, code can neither allocate nor count references.
-_ALONE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+_ALONE: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 _SCALARS = {None: types.none, bool: types.boolean, int: types.int64, float: types.float64}
 
 
 def object_code(loop: Loop, kind: TupleKind) -> bytes:
     """Its entry follows numba's own calling convention, with one argument: the address of the words."""
+    if vars(numba.config)["DISABLE_JIT"]:
+        raise SettingsError("NUMBA_DISABLE_JIT is set, but a job of this size needs compiled kernels. Unset it.")
     function, arguments = _dispatcher(loop), _unpacking(_type_of(kind))
-    entry = _jit(lambda words: function(*arguments(words)), {})
+    entry: Any = numba.njit(**_ALONE)(lambda words: function(*arguments(words)))
     entry.compile((types.CPointer(types.int64),))
     (compiled,) = entry.overloads.values()
     module = llvm.parse_assembly(entry.inspect_llvm(*entry.signatures))
@@ -30,11 +33,6 @@ def object_code(loop: Loop, kind: TupleKind) -> bytes:
         if each.name == compiled.fndesc.mangled_name:
             each.name = machine_code.ENTRY
     return bytes(machine_code.target_machine(*compiled.library.codegen.magic_tuple()[1:]).emit_object(module))
-
-
-def _jit(function: Any, options: dict[str, Any]) -> Any:
-    """`numba.njit` would return the plain function under NUMBA_DISABLE_JIT."""
-    return numba.core.registry.CPUDispatcher(function, {}, {"nopython": True, **_ALONE, **options})
 
 
 @cache
@@ -45,7 +43,7 @@ def _dispatcher(loop: Loop) -> Any:
     names |= {
         name: _dispatcher(names[name]) for name in function.__code__.co_names if isinstance(names.get(name), Loop)
     }
-    return _jit(FunctionType(function.__code__, names), loop.options)
+    return numba.njit(**_ALONE, **loop.options)(FunctionType(function.__code__, names))
 
 
 def _type_of(kind: Any) -> Any:

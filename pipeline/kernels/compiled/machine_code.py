@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ ENTRY = "entry"
 
 _HERE = Path(__file__).parent
 _SOURCE = b"".join(path.read_bytes() for path in sorted(_HERE.parent.rglob("*.py")))
-_NUMBA_SETTINGS = sorted(each for each in os.environ.items() if each[0].startswith("NUMBA_") and "CACHE" not in each[0])
+_NUMBA_SETTINGS = sorted(each for each in os.environ.items() if re.match("NUMBA_(?!.*(CACHE|THREAD))", each[0]))
 _MACHINE = repr((llvm.get_process_triple(), llvm.get_host_cpu_name(), sorted(cpu.features()), _NUMBA_SETTINGS))
 _VERSION = xxh3_128_digest(_SOURCE + llvmlite.__version__.encode())
 _engines: list[Any] = []  # each owns the memory of its code

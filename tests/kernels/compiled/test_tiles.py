@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from pipeline.kernels.compiled import narrow
-from pipeline.kernels.compiled.dense import FusedTile
+from pipeline.kernels.compiled import kinship, narrow, sweeps
+from pipeline.kernels.compiled.dense import FusedTile, RawOperand
 from pipeline.kernels.compiled.device import CompiledDevice
 from pipeline.kernels.compiled.packed import packed_tile
 from pipeline.kernels.compiled.products import DenseOperand
@@ -196,20 +196,88 @@ def test_the_totals(layout, shape):
     np.testing.assert_allclose(squares, exact.diagonal(), rtol=1e-12)
 
 
+def centred_pair(shape, dtype, scaled, gaps):
+    """A tile that is not written yet, within NaN so that a read beyond it shows, and its values from NumPy."""
+    random = np.random.default_rng(shape)
+    raw = np.full((shape[0] + 16, shape[1] + 3 * scaled), np.nan, SINGLE)[8:-8, : shape[1]]
+    raw[:] = random.standard_normal(shape) + 5
+    raw[:, 1:][random.random(raw[:, 1:].shape) < 0.05 * gaps] = np.nan
+    factors = random.uniform(0.5, 2, shape[0]).astype(SINGLE).astype(float) if scaled else np.ones(shape[0])
+    tile, plain = FusedTile(raw, dtype, Window()), DenseTile(raw * factors[:, None], DOUBLE, Window())
+    if scaled:
+        tile.scale_rows(factors)
+    for each in (tile, plain):
+        each.centre()
+    operand = tile.operand(dtype)
+    assert isinstance(operand, RawOperand)
+    return operand, plain.values
+
+
+def assert_same_products(operand, values, dtype):
+    random, device = np.random.default_rng(0), CompiledDevice(600)
+    total = device.summing(Scatter(), values.shape[1])
+    for _ in range(3):
+        total.add(operand)
+    scatter = Scatter().collect(total.finish())
+    assert_close(scatter.matrix, 3 * values.T @ values, dtype)
+    assert scatter.rounding().max() < 1e-6
+    for width, kind in ((1, SINGLE), (8, DOUBLE), (13, SINGLE), (45, DOUBLE)):
+        other, offset = random.standard_normal((values.shape[1], width)).astype(dtype), random.standard_normal(width)
+        guarded = np.full((len(values) + 2, width), 7, kind)
+        for times in (1, 2):
+            device.project(operand, other, offset, guarded[1:-1], adds=times == 2)
+            assert_close(guarded[1:-1], times * (values @ other + offset), min(kind, dtype))
+        assert (guarded[[0, -1]] == 7).all()
+
+
 @pytest.mark.mostly_slow(quick=1)
-@pytest.mark.parametrize("shape", [(4096, 1), (4099, 7), (5000, 8), (4357, 9), (4101, 16)])
-def test_the_products_of_a_narrow_tile(shape):
-    random, device = np.random.default_rng(shape), CompiledDevice(600)
-    guarded = np.full((shape[0] + 16, shape[1]), np.nan)  # so that a read beyond the tile shows
-    tile = guarded[8:-8]
-    tile[:] = random.standard_normal(shape)
-    assert narrow.is_narrow(tile)
-    total = device.summing(Scatter(), shape[1])
-    total.add(tile)
-    assert_close(Scatter().collect(total.finish()).matrix, tile.T @ tile, DOUBLE)
-    for width in (1, 8, 13):
-        other = random.standard_normal((shape[1], width))
-        assert_close(device.product(tile, other), tile @ other, DOUBLE)
+@pytest.mark.parametrize(("scaled", "gaps"), [(False, True), (True, False)])
+@pytest.mark.parametrize("shape", [(4099, 7), (4096, 1), (5000, 8), (4357, 9), (4101, 16)])
+def test_the_products_of_a_narrow_tile(shape, scaled, gaps):
+    operand, values = centred_pair(shape, DOUBLE, scaled, gaps)
+    assert narrow.is_narrow(shape, DOUBLE)
+    assert_same_products(operand, values, DOUBLE)
+    assert_same_products(np.ascontiguousarray(values), values, DOUBLE)
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize(("scaled", "gaps"), [(False, True), (True, False)])
+@pytest.mark.parametrize("shape", [(1501, 77), (2, 1), (25, 32), (300, 131)])
+def test_the_products_of_a_tile_that_is_never_written(shape, scaled, gaps, monkeypatch):
+    operand, values = centred_pair(shape, SINGLE, scaled, gaps)
+    monkeypatch.delattr(sweeps, "write")
+    assert_same_products(operand, values, SINGLE)
+
+
+def scaled_genotypes(calls, centred=True):
+    """Variants × samples, packed and from NumPy."""
+    tile, plain = packed_tile(calls, Window()), DenseTile(calls, DOUBLE, Window(), True)
+    for each in (tile, plain):
+        mean = each.centre().value
+        spread = np.sqrt(mean * (1 - mean / 2))
+        each.scale(0 if centred else -mean, 1 / np.where(spread > 0, spread, np.inf))
+    return tile.operand(SINGLE).T, plain.values.T
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(203, 3001), (32, 5), (33, 800)])
+@pytest.mark.parametrize("missing", [0, 0.005])
+def test_a_rough_gram_matrix_of_genotypes(shape, missing):
+    """With rare and constant variants, and among tiles that bytes do not suit."""
+    random = np.random.default_rng(shape)
+    calls = random.binomial(2, random.random(shape[1]) ** 3, shape).astype(np.int8)
+    calls[:, 0], calls[:, 1], calls[:, 2], calls[0, 3] = 0, 1, 2, 1
+    calls.flat[random.choice(calls.size, int(missing * calls.size), replace=False)] = -1
+    gappy = np.where(np.eye(*shape, dtype=bool) | (random.random(shape) < 0.1), np.int8(-1), calls)
+    total, exact = CompiledDevice(600).summing(Scatter(rough=True), shape[0]), 0
+    for number, arguments in enumerate([(calls,), (calls[:, :5], False), (calls,), (gappy,), (calls,), (calls,)]):
+        operand, values = scaled_genotypes(*arguments)
+        assert kinship.suits(operand) == (kinship.HAS_BYTES and number not in (1, 3))
+        total.add(operand)
+        exact = exact + values.T @ values
+    found = Scatter().collect(total.finish()).matrix
+    assert np.linalg.norm(found - exact, 2) < 1e-3 * np.linalg.norm(exact, 2)
+    np.testing.assert_allclose(found.trace(), exact.trace(), rtol=1e-7)
 
 
 @pytest.mark.slow
@@ -220,7 +288,9 @@ def test_rough_products_of_the_largest_integers_do_not_overflow(order):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma")])
+@pytest.mark.parametrize(
+    ("name", "features"), [("generic", ""), ("haswell", "+avx,+avx2,+fma"), ("haswell", "+avx,+avx2,+fma,+avxvnni")]
+)
 def test_on_other_cpus(name, features, tmp_path):
     from pipeline.kernels import cpu
 
