@@ -321,5 +321,5 @@ def test_many_counted_dates(dtype, unit, first, tmp_path):
 def test_a_stray_count_among_many_dates_is_named(stray, tmp_path):
     counts = np.arange(100_000)
     counts[500] = stray
-    with pytest.raises(pipeline.InputError, match=f"'time' holds counts from 0 to {stray:,}"):
+    with pytest.raises(InputError, match=f"'time' holds counts from 0 to {stray:,}"):
         with_counted_dates(tmp_path, counts, "seconds since 2001-01-01").to_numpy()
