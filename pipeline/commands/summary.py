@@ -3,7 +3,7 @@
 import json
 import uuid
 import warnings
-from importlib.metadata import version
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ def attributes(
         "regression": design.saved(matrix.recipe.design),
         "shrinkage": filling.shrinkage(modes.values, matrix.facts.total, matrix.max_rank),
         "versions": {"pca-pipeline": pipeline.__version__}
-        | {each: version(each) for each in ("numpy", "xarray", "dask", "zarr")},
+        | {each: import_module(each).__version__ for each in ("numpy", "xarray", "dask", "zarr")},
     }
     return {
         "format_version": 2 if settings.get("resample") else matrix.recipe.format_version,

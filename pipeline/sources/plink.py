@@ -144,7 +144,9 @@ def _table(file: RangedFile, columns: dict[int, type | str]) -> dict[int, Array]
                 sep=r"\s+",
                 header=None,
                 usecols=list(columns),
-                dtype=columns,
+                dtype={number: kind for number, kind in columns.items() if kind is not object},
+                # As objects, pandas would look for repeats among the IDs, which takes as long as all else.
+                converters={number: str for number, kind in columns.items() if kind is object},
                 na_filter=False,
                 quoting=csv.QUOTE_NONE,
             )

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numcodecs
@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 from xarray.coding.times import encode_cf_datetime, encode_cf_timedelta
 from zarr.codecs import ZstdCodec
 from zarr.core.buffer import Buffer
+from zarr.core.metadata import ArrayV3Metadata
 from zarr.storage import MemoryStore
 
 from pipeline.core.boxes import Array, Grid, whole
@@ -49,6 +50,16 @@ def check_name(name: str) -> None:
 
 def _level(dtype: DTypeLike) -> int:
     return _FLOAT_LEVEL if np.dtype(dtype).kind == "f" else _LEVEL
+
+
+@cache
+def _template(dtype: Any) -> str:
+    """The metadata of an array of this type. Zarr takes milliseconds to create one, and a result has dozens."""
+    codec = ZstdCodec(level=_level(dtype), checksum=True)  # a damaged chunk becomes an error
+    fill = np.nan if np.dtype(dtype).kind == "f" else None
+    return json.dumps(
+        zarr.create_array({}, shape=1, dtype=dtype, fill_value=fill, compressors=codec).metadata.to_dict()
+    )
 
 
 class ZarrSink(Sink):
@@ -105,23 +116,19 @@ class GroupWriter:
     ) -> ZarrSink:
         """Writes nothing, so chunks from an interrupted run stay in place. The metadata waits for `finish`."""
         assert grid.is_regular
-        kind = np.dtype(dtype).kind
-        template = zarr.create_array(
-            {},
-            shape=grid.shape,
-            chunks=grid.steps,
-            dtype=str if kind in "OUST" else np.dtype(dtype).newbyteorder("="),
-            fill_value=np.nan if kind == "f" else None,
-            compressors=ZstdCodec(level=_level(dtype), checksum=True),  # a damaged chunk becomes an error
-            dimension_names=tuple(dims),
-            attributes=as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
-        )
-        place = self.location / name
-        (metadata,) = template.metadata.to_buffer_dict(zarr.core.buffer.default_buffer_prototype()).values()
+        own = {
+            "shape": grid.shape,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid.steps}},
+            "dimension_names": tuple(dims),
+            "attributes": as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
+        }
+        kind = str if np.dtype(dtype).kind in "OUST" else np.dtype(dtype).newbyteorder("=")
+        described, place = ArrayV3Metadata.from_dict(json.loads(_template(kind)) | own), self.location / name
+        (metadata,) = described.to_buffer_dict(zarr.core.buffer.default_buffer_prototype()).values()
         self._metadata[f"{name}/zarr.json"] = metadata
         path = zarr.storage.StorePath(place.zarr_store(read_only=False))
         config = zarr.core.array_spec.ArrayConfig.from_dict({"write_empty_chunks": True})
-        return ZarrSink(zarr.Array(zarr.AsyncArray(template.metadata, path, config)), place, grid, dates)
+        return ZarrSink(zarr.Array(zarr.AsyncArray(described, path, config)), place, grid, dates)
 
     def declare_like(self, name: str, variable: xr.Variable, grid: Grid) -> ZarrSink:
         """For labels of any kind, which are encoded as CF asks."""

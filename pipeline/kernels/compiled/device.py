@@ -121,7 +121,7 @@ class _Scatter(_Summing[ScatterSum]):
             self._kinship.empty_into(self._total.matrix)
         elif self._rows:
             if not self._is_probed:
-                self._total.probe[:] = self._triangle.diagonal, self._triangle.computed_diagonal()
+                self._total.probe[:] = self._triangle.diagonal, self._triangle.diagonal_and_row_sums()[0]
             self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
         self._rows, self._kinship = 0, None
 

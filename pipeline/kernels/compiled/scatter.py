@@ -3,14 +3,13 @@
 A run of rows is first packed into strips, so that the inner loop reads both of its operands in order.
 """
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
-from pipeline.kernels.compiled.loops import compiled, inlined
+from pipeline.kernels.compiled.loops import compiled, compiled_sums, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
 from pipeline.kernels.compiled.sweeps import Raw, Strided, column_of, prepared, row_of, sum_of_squares
 from pipeline.kernels.device import STRIP
@@ -84,24 +83,11 @@ class Triangle:
                 rounded = words.reshape(-1, pairs).T
             _add_scatter(Strided.of(rounded), None, None, None, self._strips(np.int32), steps, np.zeros(0), self.cells)
 
-    def _by_strips(self) -> Iterator[tuple[slice, Array]]:
-        """Each strip's columns, and its rows from the diagonal on."""
-        origin = 0
-        for first in range(0, self.size, STRIP):
-            rows = self.cells[origin : (origin := origin + (self.padded - first) * STRIP)].reshape(-1, STRIP)
-            yield slice(first, first + STRIP), rows[: self.size - first, : self.size - first]
-
-    def computed_diagonal(self) -> Array:
-        return np.concatenate([rows.diagonal() for _, rows in self._by_strips()], dtype=float)
-
-    def row_sums(self) -> Array:
-        """Of the whole matrix."""
-        sums = -self.computed_diagonal()
-        for columns, rows in self._by_strips():
-            rows[:STRIP] = np.tril(rows[:STRIP])
-            sums[columns] += np.ones(len(rows), np.float32) @ rows
-            sums[columns.start :] += rows @ np.ones(rows.shape[1], np.float32)
-        return sums
+    def diagonal_and_row_sums(self) -> Array:
+        """Of the whole matrix, as the products gave it."""
+        both = np.zeros((2, self.padded))
+        _sum_rows(self.cells, self.size, *both)
+        return both[:, : self.size]
 
     def empty_into(self, packed: Array, exact_diagonal: bool) -> None:
         """Add it to a matrix in the format of `kernels.lapack`."""
@@ -214,6 +200,23 @@ def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, ou
             for j in range(len(values)):
                 half = _rounded(values[j], scales[j], noise[j])
                 target[j] = target[j] | half << 16 if i % 2 else half & 0xFFFF
+
+
+@compiled_sums
+def _sum_rows(triangle: Array, size: int, diagonal: Array, sums: Array) -> None:
+    origin = 0
+    for first in range(0, size, STRIP):
+        columns = sums[first:]
+        for i in range(first, size):
+            row, total = triangle[origin + (i - first) * STRIP :], 0.0
+            for j in range(min(i - first, STRIP)):
+                total += row[j]
+                columns[j] += row[j]
+            if i - first < STRIP:
+                diagonal[i] = row[i - first]
+                total += diagonal[i]
+            sums[i] += total
+        origin += (len(sums) - first) * STRIP
 
 
 @compiled
