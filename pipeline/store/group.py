@@ -119,7 +119,7 @@ class GroupWriter:
         own = {
             "shape": grid.shape,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": grid.steps}},
-            "dimension_names": tuple(dims),
+            "dimension_names": tuple(dims) or None,
             "attributes": as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
         }
         kind = str if np.dtype(dtype).kind in "OUST" else np.dtype(dtype).newbyteorder("=")

@@ -61,6 +61,10 @@ def limited(store: str, limit: str, **settings: Any) -> Entry:
 SUITES: dict[str, list[Entry]] = {
     "tall": tall(scores=False),
     "tall-scores": tall(scores=True),
+    "taller": [
+        *floors("taller.zarr", 1e7 * 512 * 512)[1:],
+        entry("**pca-pipeline**", "ours", "taller.zarr", scores=False),
+    ],
     "field": [
         *floors("field-48.zarr", 2000 * 181_000 * (2000 + 80)),
         entry("**pca-pipeline**", "ours", "field-48.zarr"),
