@@ -1,6 +1,7 @@
 """Columns of labels and numbers as the bytes of Parquet, CSV or TSV."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import pyarrow.csv
 import pyarrow.parquet
 import xarray as xr
 
+from pipeline.commands.tables import vector_column
 from pipeline.commands.tables.sheets import VECTOR, Sheet
 from pipeline.core.boxes import Array, Grid
 
 _DATES_AT_ONCE = 1_000_000
-_VALUES_AT_ONCE = 16_384  # Arrow's default of 1,024 takes a fifth longer
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _HARMLESS = r"^[+-]?[0-9]*\.?[0-9]*$"  # a number, or a strand's sign
 
@@ -77,7 +78,11 @@ def write_parquet(table: pa.Table, file: Any, numbers: Collection[str]) -> None:
     # Scores are as good as random bytes: compressing them takes longer than computing them, and saves under a tenth.
     labels = {each.name: "zstd" for each in table.schema if each.name not in numbers}
     options = {"use_dictionary": text, "compression": labels, "write_statistics": list(labels)}
-    pyarrow.parquet.write_table(table, file, write_batch_size=_VALUES_AT_ONCE, **options)
+    by_arrow = partial(pyarrow.parquet.write_table, row_group_size=max(len(table), 1), **options)
+    if pa.types.is_fixed_size_list(table.schema.types[-1]) and min(len(table), table.num_columns - 1):
+        vector_column.write(table, file, by_arrow)
+    else:
+        by_arrow(table, file)
 
 
 def write_delimited(table: pa.Table, file: Any, delimiter: str, header: bool) -> None:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from pipeline.core import thrift
 from pipeline.core.boxes import Array
 from pipeline.core.buffers import buffer
 
@@ -65,7 +66,7 @@ def pages_of(file: BinaryIO, chunk: Chunk) -> tuple[Page | None, list[Page]]:
     dictionary, pages, at, first = None, [], chunk.start, 0
     while first < chunk.size:
         file.seek(at)
-        header, length = _struct(file.read(_HEADER_BYTES), 0)
+        header, length = thrift.read(file.read(_HEADER_BYTES))
         kind, details = header[1], header[_DETAILS[header[1]]]
         encoding, levels = (details[4], (details[6], details[5])) if kind == _DATA_V2 else (details[2], None)
         is_compressed = bool(chunk.codec) and (kind != _DATA_V2 or details.get(7, True))
@@ -172,7 +173,7 @@ def _hybrid(data: bytes, bits: int, count: int) -> Array:
     """Small integers, stored as runs that either repeat one of them or pack eight into `bits` bytes."""
     packed, runs, at, total, size = [], [], 0, 0, (bits + 7) // 8
     while total < count:
-        header, at = _varint(data, at)
+        header, at = thrift.read_varint(data, at)
         if header & 1:
             length, stop = 8 * (header >> 1), at + bits * (header >> 1)
             packed.append(data[at:stop])
@@ -199,35 +200,3 @@ def _unpacked(data: bytes, bits: int) -> Array:
         words = np.ndarray((groups,), "<u8", padded, place * bits // 8, (bits,))
         values[:, place] = (words >> (place * bits % 8)) & (2**bits - 1)
     return values.ravel()
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value, shift = data[at], 7
-    while data[at] & 128:
-        at += 1
-        value, shift = value - (1 << shift) + (data[at] << shift), shift + 7
-    return value, at + 1
-
-
-def _struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
-    """A struct in Thrift's compact protocol, by the numbers of its fields, and where it ends."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while tag := data[at]:
-        kind, number, at = tag & 15, number + (tag >> 4), at + 1
-        if tag < 16:
-            number, at = _varint(data, at)
-            number >>= 1
-        if kind in (1, 2):
-            fields[number] = kind == 1
-        elif kind in (4, 5, 6):
-            value, at = _varint(data, at)
-            fields[number] = (value >> 1) ^ -(value & 1)
-        elif kind == 8:  # the bytes of a minimum or maximum
-            length, at = _varint(data, at)
-            at += length
-        elif kind == 12:
-            fields[number], at = _struct(data, at)
-        else:
-            raise ValueError("a page has no valid header")
-    return fields, at + 1
