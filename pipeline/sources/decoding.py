@@ -83,11 +83,12 @@ class _CountedDates(Reader):
                 f"{self.counts.name!r} holds counts from {low:,} to {high:,} {self.units}, which reach beyond the "
                 "years 1678 to 2261. If one marks a gap, give it as the attribute missing_value."
             )
-        if np.isnat(ends).any():
-            return np.asarray(decode_cf_datetime(counts, self.units, self.calendar))
         first, last = ends.view(np.int64).tolist()
+        step, rest = divmod(last - first, max(high - low, 1))
+        if rest or max(-low, high) > 2**53:  # xarray may have rounded them, and NaT is the lowest integer
+            return np.asarray(decode_cf_datetime(counts, self.units, self.calendar))
         nanoseconds = np.subtract(counts, low, out=out.view(np.int64))
-        nanoseconds *= (last - first) // max(high - low, 1)
+        nanoseconds *= step
         nanoseconds += first
         return out
 

@@ -48,6 +48,11 @@ def check_name(name: str) -> None:
         raise InputError(f"Zarr cannot store an array named {name!r}. Rename it in the input.")
 
 
+def is_plain_text(values: Array) -> bool:
+    """Whether they are stored as they are. The codec refuses even NumPy's subclass of `str`."""
+    return values.dtype == object and set(map(type, values.flat)) == {str}
+
+
 def _level(dtype: DTypeLike) -> int:
     return _FLOAT_LEVEL if np.dtype(dtype).kind == "f" else _LEVEL
 
@@ -93,7 +98,7 @@ class ZarrSink(Sink):
         if values.dtype.kind == "m":
             return values.astype("m8[ns]").view(np.int64)
         if self.array.dtype.kind in "OT":
-            if values.dtype == object and pd.api.types.infer_dtype(values.ravel(), skipna=False) == "string":
+            if is_plain_text(values):
                 return values
             text = as_text(values)
             return np.where(pd.isna(text), "", text.astype(object)).astype(np.dtypes.StringDType()).astype(object)

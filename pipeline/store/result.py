@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import xarray as xr
 import zarr
-from pandas.api.types import infer_dtype
 
 from pipeline.core.boxes import Array
 from pipeline.core.location import Location, storage_errors, together
@@ -20,7 +19,7 @@ from pipeline.labels.statement import Statement
 from pipeline.settings import Mathematics
 from pipeline.sources import arrays, zarr_store
 from pipeline.sources.source import Field
-from pipeline.store.group import check_name
+from pipeline.store.group import check_name, is_plain_text
 from pipeline.store.pinning import Pin
 from pipeline.store.schema import NEWEST_FORMAT, suffixed
 
@@ -108,7 +107,7 @@ class Result:
         for name, own in written.items():
             stored = self.dataset.variables[name]
             is_wanted = own._in_memory and own.ndim == 1 and not stored._in_memory and _is_loaded(name, stored)
-            if is_wanted and own.dtype == object and infer_dtype(text := own.to_numpy(), skipna=False) == "string":
+            if is_wanted and is_plain_text(text := own.to_numpy()):
                 held[name] = xr.Variable(own.dims, text.copy(), stored.attrs, stored.encoding, fastpath=True)
         return replace(self, dataset=self.dataset.assign_coords(xr.Coordinates(held, indexes={})))
 

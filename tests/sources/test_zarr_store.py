@@ -316,6 +316,13 @@ def test_many_counted_dates(dtype, unit, first, tmp_path):
         np.testing.assert_array_equal(dates[part].values, expected[part], strict=True)
 
 
+@pytest.mark.slow
+def test_counts_too_large_for_a_float_give_the_dates_that_xarray_does(tmp_path):
+    counts = np.arange(100_003) * 10**6 + 63 * 10**15 + np.arange(100_003) % 5
+    dates = with_counted_dates(tmp_path, counts, "microseconds since 0001-01-01")
+    np.testing.assert_array_equal(dates.values, xr.open_zarr(tmp_path / "in.zarr", consolidated=False).time.values)
+
+
 @pytest.mark.filterwarnings("ignore:Unable to decode time axis")
 @pytest.mark.parametrize("stray", [10**10, 10**17])
 def test_a_stray_count_among_many_dates_is_named(stray, tmp_path):

@@ -210,6 +210,7 @@ def test_text_labels_that_are_handed_over_equal_those_read_back(tmp_path):
     names = np.array([f"gène {number}" for number in range(6)], object)
     mixed = np.array(["a", None, 3, "d", "e", "f"], object)
     coords = {"gene": names, "mixed": ("gene", mixed), "kind": ("gene", names.copy(), {"long_name": "Kind"})}
+    coords["of NumPy"] = "gene", np.array(list(np.array(list("abcdef"))), object)
     data = xr.DataArray(np.random.default_rng(0).random((20, 6)), coords, ("sample", "gene"))
     model = pipeline.fit(data, n_components=2, output=tmp_path / "out")
     data["kind"].values[0] = "changed since"

@@ -151,20 +151,22 @@ def _pack(rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowe
                 place = (start + k) * down + column
                 prefetch(cells, place + _PATCH * down)
                 prefetch(cells, place + _PATCH * down + 16)
-                vector = _vector(cells, place, factors, start + k, affine, column, lowest, STRIP)
-                store(strips, column * depth + k * STRIP, vector)
+                target = column * depth + k * STRIP
+                _copy(cells, place, factors, start + k, affine, column, lowest, strips, target, STRIP)
     for column in range(whole, size):
         source, target = start * down + column * across, _packed(column, depth)
         for k in range(depth):
-            vector = _vector(cells, source + k * down, factors, start + k, affine, column, lowest, 1)
-            store(strips, target + k * STRIP, vector)
+            _copy(cells, source + k * down, factors, start + k, affine, column, lowest, strips, target + k * STRIP, 1)
 
 
 @inlined
-def _vector(cells: Array, place: int, factors: Any, row: int, affine: Any, j: int, lowest: Any, lanes: int) -> Any:
+def _copy(
+    cells: Array, place: int, factors: Any, row: int, affine: Any, j: int, lowest: Any, out: Array, at: int, lanes: int
+) -> None:
     if affine is None:
-        return load(cells, place, lanes)
-    return prepared(cells, place, factors, row, affine, j, lowest, lanes)
+        store(out, at, load(cells, place, lanes))
+    else:
+        store(out, at, prepared(cells, place, factors, row, affine, j, lowest, lanes))
 
 
 @inlined

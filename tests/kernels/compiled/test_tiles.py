@@ -249,6 +249,18 @@ def test_the_products_of_a_tile_that_is_never_written(shape, scaled, gaps, monke
     assert_same_products(operand, values, SINGLE)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", ["u1", "i1", "i2", "u2"])
+@pytest.mark.parametrize(("shape", "dtype"), [((301, 77), SINGLE), ((4099, 7), DOUBLE)])
+def test_the_products_of_a_tile_of_integers(stored, shape, dtype):
+    raw = np.random.default_rng(0).integers(np.iinfo(stored).min, np.iinfo(stored).max, shape, stored)
+    tile = FusedTile(raw, dtype, Window())
+    tile.centre()
+    operand = tile.operand(dtype)
+    assert isinstance(operand, RawOperand)
+    assert_same_products(operand, raw - raw.mean(axis=0), dtype)
+
+
 def scaled_genotypes(calls, centred=True):
     """Variants × samples, packed and from NumPy."""
     tile, plain = packed_tile(calls, Window()), DenseTile(calls, DOUBLE, Window(), True)
