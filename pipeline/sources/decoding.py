@@ -72,7 +72,8 @@ class _CountedDates(Reader):
         self.counts, self.units, self.calendar = counts, units, calendar
 
     def read(self, index: Index, out: Array) -> Array:
-        counts = self.counts.read(index).astype(np.int64, copy=False)
+        room = out.view(np.int64) if self.counts.dtype == np.int64 else None
+        counts = self.counts.read(index, room).astype(np.int64, copy=False)
         low, high = int(counts.min()), int(counts.max())
         try:
             ends = decode_cf_datetime(np.array([low, high]), self.units, self.calendar)

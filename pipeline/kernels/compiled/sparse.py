@@ -13,9 +13,9 @@ from pipeline.kernels.device import STRIP
 from pipeline.kernels.sparse import Shifted, SparseTile
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_to, load, on_stack, prefetch, repeat, store
+    from pipeline.kernels.compiled.vectors import add_to, load, on_stack, prefetch, repeat, store, zeros
 
-_LINES, _BAND = 4096, 4096
+_LINES, _BAND = 4096, 2048
 
 
 class CompiledSparseTile(SparseTile):
@@ -92,6 +92,12 @@ def _multiply(starts: Array, places: Array, values: Array, gathers: bool, by_lin
                     prefetch(values, ahead + step)
                 row = load(by_line, own, STRIP)
                 if gathers:
+                    other, one = zeros(by_line, STRIP), np.uint64(1)  # two sums, so that neither waits for itself
+                    while i + one < stop and places[i + one] < limit:
+                        row = row + repeat(values, i, STRIP) * load(by_place, places[i] * STRIP, STRIP)
+                        other = other + repeat(values, i + one, STRIP) * load(by_place, places[i + one] * STRIP, STRIP)
+                        i += one + one
+                    row = row + other
                     while i < stop and places[i] < limit:
                         row = row + repeat(values, i, STRIP) * load(by_place, places[i] * STRIP, STRIP)
                         i += np.uint64(1)
