@@ -19,10 +19,10 @@ Entry = Callable[[Any, Any, Any], int]  # takes room for the result, room for an
 ENTRY = "entry"
 
 _HERE = Path(__file__).parent
-_SOURCE = b"".join(path.read_bytes() for path in sorted(_HERE.parent.rglob("*.py")))
+_VERSION = xxh3_128_digest(b"".join(path.read_bytes() for path in sorted(_HERE.parent.rglob("*.py"))))
 _NUMBA_SETTINGS = sorted(each for each in os.environ.items() if re.match("NUMBA_(?!.*(CACHE|THREAD))", each[0]))
 _MACHINE = repr((llvm.get_process_triple(), llvm.get_host_cpu_name(), sorted(cpu.features()), _NUMBA_SETTINGS))
-_VERSION = xxh3_128_digest(_SOURCE + llvmlite.__version__.encode())
+_MACHINE += llvmlite.__version__
 _engines: list[Any] = []  # each owns the memory of its code
 
 
