@@ -106,7 +106,7 @@ class Scatter(Kernel[ScatterSum]):
     title, square, sparse_below = "Products", True, 0.12
 
     def __init__(self, rough: bool = False) -> None:
-        """If it may be `rough`, only its diagonal need be exact, and the rest may have three digits."""
+        """If it may be `rough`, it need have only three digits, but an exact diagonal, or for packed calls trace."""
         self.rough, self.is_complete = rough, not rough
 
     def total_bytes(self, size: int) -> int:

@@ -97,10 +97,8 @@ def _least_seconds(problem: Problem, solver: str) -> float:
 
 def best_way(problem: Problem, solver: str, stored: Panels, way: Way, budget: Budget) -> Route:
     """The best route for one solver over these panels, or the smallest if none fits."""
-    (dtype, costs), open_ended = (
-        _costs(problem, solver, stored, way.compiled),
-        isinstance(problem.target.n_components, float),
-    )
+    dtype, costs = _costs(problem, solver, stored, way.compiled)
+    open_ended = isinstance(problem.target.n_components, float)
     routes = [Route(problem, solver, stored, way, dtype, cost, problem.modes) for cost in costs]
     fitting = []
     # For a fraction, room for modes matters more than speed.

@@ -127,8 +127,7 @@ class Projector:
         shape = (block.shape[0], self.width)
         sums = buffer("projected", shape, float) if fleeting else np.empty(shape)
         sums.fill(0)
-        is_whole = (sizes := recipe.sizes_if_whole(block, self.dtype)) is not None
-        sizes = sizes if is_whole else self._sizes(block, part, samples, features)
+        sizes, is_whole = self._sizes(block, part, samples, features)
         for run, inner in self.models[part].runs(features):
             model, window = self._slice(part, inner), Window.of(layout, recipe.design, samples, part, inner)
             window = window._replace(sizes=sizes)
@@ -157,16 +156,18 @@ class Projector:
                 raise error.explained(self.data) from None
         return sums
 
-    def _sizes(self, block: Any, part: int, samples: Box, features: Box) -> Array | None:
-        """For `normalize`. Unless the recipe has them, the block holds whole samples."""
+    def _sizes(self, block: Any, part: int, samples: Box, features: Box) -> tuple[Array | None, bool]:
+        """For `normalize`, and whether they show the block whole. Unless the recipe has them, it has all features."""
         if not (step := self.recipe.normalize):
-            return None
+            return None, False
         if self.recipe.sizes is not None:
-            return self.recipe.sizes[samples].ravel()
+            return self.recipe.sizes[samples].ravel(), False
         assert block.shape[1] == self.data.layout.n_features
+        if (sizes := self.recipe.sizes_if_whole(block, self.dtype)) is not None:
+            return sizes, True
         window = Window.of(self.data.layout, None, samples, part, features)
         try:
-            return sizes_of(block, step.squared, window, self.dtype == np.float32)
+            return sizes_of(block, step.squared, window, self.dtype == np.float32), False
         except BadValueError as error:
             raise error.explained(self.data) from None
 

@@ -44,7 +44,7 @@ def _padded(matrix: Array) -> Array:
 
 
 def _arguments(raw: Raw) -> tuple[Strided, Any, Array, Array]:
-    return Strided.of(raw.matrix), raw.factors, _padded(raw.affine), np.array([raw.lowest], float)
+    return raw._replace(affine=_padded(raw.affine)).for_loops()
 
 
 def scatter_of(raw: Raw) -> Array:

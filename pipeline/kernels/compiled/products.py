@@ -57,13 +57,9 @@ def can_project(raw: Raw, other: Array) -> bool:
 
 def project(raw: Raw, other: Array, offset: Array, out: Array, adds: bool) -> None:
     """Set `out` to `tile @ other + offset`, or add that. Neither the tile nor the product is ever written whole."""
-    strips, rows, lowest = (
-        in_strips(other, raw.affine.dtype),
-        Strided.of(raw.matrix),
-        np.array([raw.lowest], np.float32),
-    )
-    run, sums = (aligned_zeros((_RUN, width), np.float32) for width in (rows.columns, len(strips) * STRIP))
-    _project(rows, raw.factors, raw.affine, lowest, Strided.of(run), run, strips, sums, offset, out, adds)
+    strips = in_strips(other, raw.affine.dtype)
+    run, sums = (aligned_zeros((_RUN, width), np.float32) for width in (len(other), len(strips) * STRIP))
+    _project(*raw.for_loops(), Strided.of(run), run, strips, sums, offset, out, adds)
 
 
 @compiled
@@ -99,24 +95,24 @@ def _project(
 
 
 @inlined
-def six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offset: int, step: int, lanes: int) -> Any:
-    """`left[row : row + 6, start:stop]` times `lanes` columns of `right`, as six vectors.
+def _six_rows(left: Strided, row: int, start: int, stop: int, right: Array, offset: int) -> Any:
+    """`left[row : row + 6, start:stop]` times `LANES` columns of `right`, as six vectors.
 
-    Those columns begin at `offset`, and their rows are `step` apart. Rows of `left` beyond the last repeat it.
+    Those columns begin at `offset`, and their rows are `STRIP` apart. Rows of `left` beyond the last repeat it.
     """
     cells, last, down = left.cells, left.rows - 1, left.row_step
     a, b, c = row * down, min(row + 1, last) * down, min(row + 2, last) * down
     d, e, f = min(row + 3, last) * down, min(row + 4, last) * down, min(row + 5, last) * down
-    first = second = third = fourth = fifth = sixth = zeros(right, lanes)
+    first = second = third = fourth = fifth = sixth = zeros(right, LANES)
     for k in range(stop - start):
-        vector, place = load(right, offset + k * step, lanes), (start + k) * left.column_step
+        vector, place = load(right, offset + k * STRIP, LANES), (start + k) * left.column_step
         prefetch(cells, a + place + 32)  # the CPU cannot foresee a walk across rows
-        first = first + repeat(cells, a + place, lanes) * vector
-        second = second + repeat(cells, b + place, lanes) * vector
-        third = third + repeat(cells, c + place, lanes) * vector
-        fourth = fourth + repeat(cells, d + place, lanes) * vector
-        fifth = fifth + repeat(cells, e + place, lanes) * vector
-        sixth = sixth + repeat(cells, f + place, lanes) * vector
+        first = first + repeat(cells, a + place, LANES) * vector
+        second = second + repeat(cells, b + place, LANES) * vector
+        third = third + repeat(cells, c + place, LANES) * vector
+        fourth = fourth + repeat(cells, d + place, LANES) * vector
+        fifth = fifth + repeat(cells, e + place, LANES) * vector
+        sixth = sixth + repeat(cells, f + place, LANES) * vector
     return first, second, third, fourth, fifth, sixth
 
 
@@ -129,6 +125,6 @@ def _add_product(left: Strided, strips: Array, out: Array) -> None:
         for row in range(0, left.rows, 6):
             for column in range(0, width, LANES):
                 offset = (column // STRIP * left.columns + start) * STRIP + column % STRIP
-                sums = six_rows(left, row, start, stop, strips, offset, STRIP, LANES)
+                sums = _six_rows(left, row, start, stop, strips, offset)
                 for i in range(min(6, left.rows - row)):
                     add_to(out, (row + i) * width + column, sums[i], LANES)

@@ -56,12 +56,11 @@ class Triangle:
 
     def add(self, rows: Array | Raw, with_diagonal: bool) -> None:
         """Raw rows are prepared while they are packed."""
-        recipe: tuple[Any, Any, Any] = None, None, None
-        if isinstance(rows, Raw):
-            recipe = rows.factors, rows.affine, np.array([rows.lowest], np.float32)
-            rows = rows.matrix
+        matrix, factors, affine, lowest = (
+            rows.for_loops() if isinstance(rows, Raw) else (Strided.of(rows), None, None, None)
+        )
         squares = np.zeros(self.padded * with_diagonal)
-        _add_scatter(Strided.of(rows), *recipe, self._strips(np.float32), None, squares, self.cells)
+        _add_scatter(matrix, factors, affine, lowest, self._strips(np.float32), None, squares, self.cells)
         if with_diagonal:
             self.diagonal += squares[: self.size]
 

@@ -66,6 +66,10 @@ class Raw(NamedTuple):
     def of_written(cls, matrix: Array) -> "Raw":
         return cls(matrix, None, np.outer([0, 1, 0, np.nan], np.ones(matrix.shape[1])), -np.inf)
 
+    def for_loops(self) -> tuple[Strided, Array | None, Array, Array]:
+        """The same four, as `prepared` takes them."""
+        return Strided.of(self.matrix), self.factors, self.affine, np.array([self.lowest], self.affine.dtype)
+
 
 @inlined
 def row_of(matrix: Strided, row: int) -> Array:

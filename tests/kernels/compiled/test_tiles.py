@@ -197,7 +197,7 @@ def test_the_totals(layout, shape):
 
 
 def centred_pair(shape, dtype, scaled, gaps):
-    """A tile that is not written yet, within NaN so that a read beyond it shows, and its values from NumPy."""
+    """A tile that is not written yet, within a larger array, and its values from NumPy."""
     random = np.random.default_rng(shape)
     raw = np.full((shape[0] + 16, shape[1] + 3 * scaled), np.nan, SINGLE)[8:-8, : shape[1]]
     raw[:] = random.standard_normal(shape) + 5
@@ -237,7 +237,9 @@ def test_the_products_of_a_narrow_tile(shape, scaled, gaps):
     operand, values = centred_pair(shape, DOUBLE, scaled, gaps)
     assert narrow.is_narrow(shape, DOUBLE)
     assert_same_products(operand, values, DOUBLE)
-    assert_same_products(np.ascontiguousarray(values), values, DOUBLE)
+    written = np.pad(values, ((8, 8), (0, 0)), constant_values=np.nan)[8:-8]  # so that a read beyond the tile shows
+    assert written.flags.c_contiguous
+    assert_same_products(written, values, DOUBLE)
 
 
 @pytest.mark.mostly_slow(quick=1)
