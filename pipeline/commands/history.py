@@ -44,10 +44,8 @@ def seen_after(parent: Result | None, data: Data, session: Session, settings: Ma
     if source.kind == "table" and len(dims) == 1:
         return _with_rows(seen, session, dims[0], rules_where(settings, lambda key: is_over(key, source, dims)))
     if not any(labels.values()):
-        mark = (0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} {source.selection}".encode()))
-        if _stamp(session) and mark in map(tuple, seen.inputs):
-            raise InputError(f"The model already holds the samples of {source.name}.")
-        return seen._replace(inputs=[*seen.inputs, mark])
+        _refuse_if_marked(seen, session, source.selection)
+        return seen._replace(inputs=[*seen.inputs, _mark(session.fingerprint, source.selection)])
     hashes = {dim: hashes_of(each, data.layout.fields[0].sizes[dim]) for dim, each in labels.items()}
     for batch in seen.batches:
         shared = {dim: np.isin(hashes[dim], seen.hashes[slice(*batch[dim])]) for dim in dims if dim in batch}
@@ -62,28 +60,38 @@ def seen_after(parent: Result | None, data: Data, session: Session, settings: Ma
     return Seen(np.concatenate([seen.hashes, *hashes.values()]), [*seen.batches, batch], seen.inputs)
 
 
-def _stamp(session: Session) -> str:
-    """The part of the fingerprint that stays the same when the input is moved."""
-    return (session.fingerprint or "").partition("-")[0]
+def _stamp(fingerprint: str | None) -> str:
+    """The part that stays the same when the input is moved."""
+    return (fingerprint or "").partition("-")[0]
+
+
+def _mark(fingerprint: str | None, selection: str) -> tuple[int, str]:
+    return 0, xxhash.xxh3_64_hexdigest(f"{_stamp(fingerprint)} {selection}".encode())
+
+
+def _refuse_if_marked(seen: Seen, session: Session, selection: str) -> None:
+    marks = {tuple(each) for each in seen.inputs if not each[0]}
+    if marks and any(_mark(each, selection) in marks for each in session.given.fingerprints()):
+        raise InputError(f"The model already holds the samples of {session.source.name}.")
 
 
 def _with_rows(seen: Seen, session: Session, dim: str, rules: Mathematics) -> Seen:
     """A table's rows are known by their numbers within its files. A batch without numbers holds all of them."""
     source, files = session.source, session.given.files
     are_files = not any(file.fs.isdir(file.path) for file in files)
-    rows, key = np.zeros(0, np.uint64), f"rows of {_stamp(session)}"
+    rows, key = np.zeros(0, np.uint64), f"rows of {_stamp(session.fingerprint)}"
     if rules.select or rules.exclude:
         numbered = replace(source, coords={**source.coords, key: xr.Variable(dim, np.arange(source.sizes[dim]))})
         rows = np.ravel(narrow(numbered, rules, [dim])[0].coords[key].to_numpy()).astype(np.uint64)
-    earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and _stamp(session)]
+    earlier = [seen.hashes[slice(*batch[key])] for batch in seen.batches if key in batch and session.fingerprint]
     if any(not len(rows) or not len(each) or np.isin(rows, each).any() for each in earlier):
         holds = "has already seen rows of" if are_files else "already holds the samples of"
         raise InputError(f"The model {holds} {source.name}. Give only new ones, or choose them with select.")
     inputs = list(seen.inputs)
     if not earlier and are_files:
         inputs += [_new_file(file, seen) for file in files]
-    elif [0, xxhash.xxh3_64_hexdigest(f"{_stamp(session)} ".encode())] in map(list, inputs):  # by an older release
-        raise InputError(f"The model already holds the samples of {source.name}.")
+    else:
+        _refuse_if_marked(seen, session, "")  # by an older release
     batch = {key: (len(seen.hashes), len(seen.hashes) + len(rows))}
     return Seen(np.concatenate([seen.hashes, rows]), [*seen.batches, batch], inputs)
 

@@ -280,6 +280,12 @@ class Location:
         return FsspecStore.from_mapper(fs.get_mapper(path), read_only=read_only)
 
 
+def version_of(info: Mapping[str, Any]) -> str:
+    """What tells this state of an object from the next. A time counts only where the store gives no ETag: a write
+    that was sent twice changes the time alone."""
+    return str(next(filter(None, map(info.get, ("ETag", "etag", "LastModified", "mtime", "created"))), ""))
+
+
 def cause(error: BaseException) -> str:
     text = redact(" ".join(str(error).split())) or type(error).__name__
     for secret in sorted(_secrets, key=len, reverse=True):

@@ -21,7 +21,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from pipeline.core import retries
 from pipeline.core.boxes import Array, even_slices
-from pipeline.core.location import Location, storage_errors
+from pipeline.core.location import Location, storage_errors, version_of
 from pipeline.errors import InputError, PipelineWarning
 
 REQUEST_BYTES = 2_000_000  # a longer range is cut up, since one connection is slow
@@ -201,7 +201,7 @@ async def _identity(location: Location, fs: Any) -> tuple[int, str]:
         async with _reply(location, fs, 0, 1) as reply:
             return reply.size, reply.version
     info = await asyncio.to_thread(fs.info, location.path)
-    return info["size"], str(next(filter(None, map(info.get, ("ETag", "etag", "mtime", "created"))), ""))
+    return info["size"], version_of(info)
 
 
 @asynccontextmanager
@@ -225,7 +225,7 @@ async def _reply(location: Location, fs: Any, start: int, stop: int) -> AsyncIte
                 raise FileNotFoundError from None  # a shorter file has taken its place
             raise
         with closing(answer["Body"]) as body:
-            yield _Reply(_size_in(answer.get("ContentRange"), start, location), answer.get("ETag", ""), body)
+            yield _Reply(_size_in(answer.get("ContentRange"), start, location), version_of(answer), body)
     else:
         body = asyncio.StreamReader()
         body.feed_data(await asyncio.to_thread(fs.cat_file, location.path, start=start, end=stop))

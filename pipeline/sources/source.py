@@ -1,23 +1,19 @@
 """What every format provides: labels, a fingerprint, and picklable readers of blocks."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
-import xxhash
 from xarray.core import indexing
 
 from pipeline.core.boxes import Array, Grid, Index, Positions, compact, compose, length, shape_of, whole
-from pipeline.core.location import Location, together
+from pipeline.core.location import Location
 from pipeline.core.records import digest
-
-_ZARR_METADATA = {"zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata"}
+from pipeline.sources.fingerprint import fingerprints
 
 
 @dataclass(frozen=True)
@@ -252,69 +248,18 @@ class Source:
         )
 
     def fingerprint(self) -> str | None:
-        """Names this input in this state. None if that cannot be told, as for data in memory.
+        """Names this input in this state. None if that cannot be told, as for data in memory."""
+        return next(self.fingerprints(), None)
 
-        It has two parts. The first is of the name, size and time or ETag of every file. The second is of where the
-        input is, with any group inside a file, and of what Zarr's metadata says.
-        """
-        if not self.files or any(each.is_web and not each.version for each in self.files):  # the web lists nothing
-            return None
-        stamps, identity = 0, _hash(repr([str(each) for each in (*self.origin, *self.files, self.reading)]))
-        # A sum is the same in any order, so millions of file names need not be held and sorted.
-        each_of = map if all(each.is_local for each in self.files) else together
-        for of_files, of_metadata in each_of(_hashes, enumerate(self.files)):
-            stamps, identity = stamps + of_files, identity + of_metadata
-        return f"{stamps % 2**128:032x}-{identity % 2**64:016x}"
+    def fingerprints(self) -> Iterator[str]:
+        """That one, then any other by which an older result knows the input. Each takes a listing of its files."""
+        return fingerprints(self.files, repr([str(each) for each in (*self.origin, *self.files, self.reading)]))
 
     def has_fingerprint(self, stored: str) -> bool:
         """Whether a result that stored this fingerprint read this input. Older results hold only the first part."""
-        now = self.fingerprint()
-        return now is not None and stored in (now, now.partition("-")[0])
+        return any(stored in (each, each.partition("-")[0]) for each in self.fingerprints())
 
 
 def as_text(labels: Array) -> Array:
     """Labels that a file holds as bytes, decoded. Others are left as they are."""
     return np.char.decode(labels, "utf-8", "replace") if labels.dtype.kind == "S" else labels
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_128_intdigest(text.encode(errors="surrogateescape"))
-
-
-def _hashes(numbered: tuple[int, Location]) -> tuple[int, int]:
-    """One file's or folder's shares of the two parts of a fingerprint."""
-    (number, location), metadata = numbered, list[str]()
-    if location.version:
-        found = iter([location.version])
-    elif not location.is_local:
-        found = _remote_stamps(location)
-    elif Path(location.path).is_dir():
-        found = _folder_stamps(location.path, "", metadata)
-    else:
-        found = iter([_stamp("", Path(location.path).stat())])
-    stamps = sum(_hash(f"{number} {stamp}") for stamp in found)
-    return stamps, sum(_hash(f"{path} {xxhash.xxh3_128_hexdigest(Path(path).read_bytes())}") for path in metadata)
-
-
-def _folder_stamps(path: str, name: str, metadata: list[str]) -> Iterator[str]:
-    """Adds to `metadata` the paths of Zarr's metadata, which is in hidden files in format 2."""
-    with os.scandir(path) as entries:
-        for entry in entries:
-            if entry.name in _ZARR_METADATA:
-                metadata.append(entry.path)
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                yield from _folder_stamps(entry.path, f"{name}/{entry.name}", metadata)
-            else:
-                yield _stamp(f"{name}/{entry.name}", entry.stat())
-
-
-def _stamp(name: str, status: os.stat_result) -> str:
-    return f"{name} {status.st_size} {status.st_mtime_ns}"
-
-
-def _remote_stamps(location: Location) -> Iterator[str]:
-    for path, info in location.fs.find(location.path, detail=True).items():
-        version = [info.get(key) for key in ("size", "ETag", "etag", "LastModified", "mtime", "created")]
-        yield f"{path.removeprefix(location.path)} {version}"

@@ -50,13 +50,17 @@ def free_port(taken=[]):  # noqa: B006 - none is given out twice
 
 
 def make_bucket(options):
-    """Returns once it takes writes. SeaweedFS answers before it has a volume to keep them on."""
-    fs = fsspec.filesystem("s3", **options)
+    """Returns once it takes writes. SeaweedFS answers before it has a volume to keep them on.
+
+    It then holds the second write back for 20 s. One that timed out would be sent again, and land twice.
+    """
+    fs = fsspec.filesystem("s3", **options, config_kwargs={"read_timeout": 120})
 
     def takes_writes():
         try:
             fs.makedirs("pca", exist_ok=True)
-            fs.pipe_file("pca/ready", b"ready")
+            for _ in range(2):
+                fs.pipe_file("pca/ready", b"ready")
             fs.rm_file("pca/ready")
         except OSError:
             return False

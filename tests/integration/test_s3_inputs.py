@@ -1,10 +1,13 @@
 """Inputs that are read in place from a real S3 server, and the requests that a fit makes."""
 
+import json
+import time
 import uuid
 
 import numpy as np
 import pytest
 import scipy.sparse
+import xxhash
 import zarr
 
 import pipeline
@@ -18,7 +21,7 @@ from pipeline.sources.source import Request
 from tests.integration.proxy import FAULTS, proxy_to
 from tests.integration.stack import KEY, SECRET
 from tests.reference import assert_matches, low_rank, reference
-from tests.runtime.processes import Cluster
+from tests.runtime.processes import Cluster, wait_until
 from tests.sources import test_engines, test_plink
 from tests.sources.test_engines import DATA
 
@@ -137,6 +140,53 @@ def test_a_replaced_object_is_an_error(tmp_path, folder, shorter):
     (folder / "2001.nc").write(data[:10] if shorter else data[::-1])
     with pytest.raises(InputError, match=r"2001\.nc changed while"):
         field.read()
+
+
+def _unlabelled(folder):
+    zarr.create_array(folder.zarr_store(read_only=False), data=low_rank(40, 6), chunks=(10, 6))
+    return lambda: open_source(folder.url, Request(), folder.options).fingerprint()
+
+
+def test_only_other_bytes_change_the_fingerprint(folder):
+    fingerprint, chunk = _unlabelled(folder), folder / "c/0/0"
+    before, written = fingerprint(), folder.fs.modified(chunk.path)
+
+    def is_written_later():  # as when a write that timed out lands after its retry
+        chunk.write(chunk.read())
+        return folder.fs.modified(chunk.path) > written
+
+    wait_until(is_written_later, pause=0.3)
+    assert fingerprint() == before
+    chunk.write(chunk.read()[::-1])
+    assert fingerprint() != before
+
+
+def test_the_fingerprint_is_the_same_in_every_time_zone(folder):
+    fingerprint, seen = _unlabelled(folder), set()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for zone in ("UTC0", "CET-1"):
+                patch.setenv("TZ", zone)
+                time.tzset()
+                seen.add(fingerprint())
+    finally:
+        time.tzset()
+    assert len(seen) == 1
+
+
+def test_a_result_of_the_first_release_still_knows_its_input(folder):
+    _unlabelled(folder)
+    model = pipeline.fit(folder.url, updatable=True, storage_options=folder.options)
+    stamps = (
+        f"0 {path.removeprefix(folder.path)} {[each['size'], each['ETag'], None, each['LastModified'], None, None]}"
+        for path, each in folder.fs.find(folder.path, detail=True).items()
+    )
+    older = f"{sum(xxhash.xxh3_128_intdigest(each.encode()) for each in stamps) % 2**128:032x}"
+    seen = {"batches": [], "inputs": [[0, xxhash.xxh3_64_hexdigest(f"{older} ".encode())]]}
+    model.dataset.attrs.update(fingerprint=older, seen=json.dumps(seen))
+    assert open_source(folder.url, Request(), folder.options).has_fingerprint(older)
+    with pytest.raises(InputError, match="already holds"):
+        model.update(folder.url, storage_options=folder.options)
 
 
 @pytest.mark.parametrize("kind", ["nc", "icechunk"])
