@@ -30,6 +30,12 @@ def cached_tile_length(size: int, square: bool) -> int:
     return min(LONGEST_SUM, max(512 if square else 192, cached // (4 * size)), tile_length(size, 4, square))
 
 
+def narrow_tile_length(size: int) -> int:
+    """For compiled float64 products with a few columns, which read the block in place. A shorter tile would spend a
+    tenth of its time in Python."""
+    return _TILE_BYTES // (8 * size)
+
+
 def cut(
     block: Any,
     window: Window,

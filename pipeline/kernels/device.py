@@ -9,6 +9,7 @@ from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Total
 
 STRIP = 32  # compiled products take so many columns at once, so fewer cost no less
+MOST_NARROW = 16  # columns of a float64 tile, up to which the compiled products beat BLAS
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 

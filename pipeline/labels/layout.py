@@ -8,6 +8,7 @@ that block is reshaped.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Layout:
                     f"{' of under 4 kB' * is_tiny}. Store it in larger chunks, or select a part."
                 )
 
-    @property
+    @cached_property
     def sample_shape(self) -> tuple[int, ...]:
         return tuple(self.fields[0].sizes[dim] for dim in self.sample_dims)
 
@@ -56,15 +57,15 @@ class Layout:
     def names(self) -> list[str]:
         return [field.name for field in self.fields]
 
-    @property
+    @cached_property
     def n_samples(self) -> int:
         return math.prod(self.sample_shape)
 
-    @property
+    @cached_property
     def n_features(self) -> int:
         return sum(math.prod(self.feature_shape(field)) for field in self.fields)
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return np.result_type(*(field.dtype for field in self.fields))
 
@@ -72,7 +73,7 @@ class Layout:
     def score_dtype(self) -> np.dtype[Any]:
         return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields)
 

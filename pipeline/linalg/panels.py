@@ -28,7 +28,7 @@ class Panels:
     wide: bool  # the long side is the features
     packed: bool = False  # genotypes are read as they are stored
 
-    @property
+    @cached_property
     def short(self) -> int:
         return self.layout.n_samples if self.wide else self.layout.n_features
 
@@ -36,7 +36,7 @@ class Panels:
     def long(self) -> int:
         return self.layout.n_features if self.wide else self.layout.n_samples
 
-    @property
+    @cached_property
     def sparse(self) -> bool:
         return all(field.density is not None for field in self.layout.fields)
 
@@ -68,12 +68,12 @@ class Panels:
         parts = tuple(Part(f, self._spanning(f, grid)) for f, grid in zip(self.layout.fields, self.grids, strict=True))
         return Scan(parts, None if self.wide else (self.layout.sample_dims, self.grids[0]), self.packed)
 
-    @property
+    @cached_property
     def lines(self) -> int:
         """Of the largest panel."""
         return max(grid.cells for grid in self.grids)
 
-    @property
+    @cached_property
     def copy_bytes(self) -> int:
         """Of one thread's copies in `as_matrix`, which join variables or untangle dimensions."""
         layout = self.layout

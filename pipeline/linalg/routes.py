@@ -178,7 +178,7 @@ class Route:
         """Of the loadings, before they are mixed into modes."""
         return max(self.modes, self.cost.proof.kernel.width if self.cost.proof and self._proof_closes else 0)
 
-    @property
+    @cached_property
     def sweeps(self) -> int:
         """Reads of the panels."""
         rounds = FILL_ROUNDS if self.problem.recipe.missing == "iterate" else 1

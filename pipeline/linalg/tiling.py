@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.cutting import cached_tile_length, cut, tile_length
-from pipeline.kernels.device import STRIP, Device, device_of
+from pipeline.kernels.cutting import cached_tile_length, cut, narrow_tile_length, tile_length
+from pipeline.kernels.device import MOST_NARROW, STRIP, Device, device_of
 from pipeline.kernels.tile import Tile, Window
 from pipeline.linalg.panels import Panels
 from pipeline.prepare.recipe import Recipe
@@ -38,6 +38,8 @@ class Tiling:
         lines = tile_length(self.panels.short, itemsize, self.square)
         if self.compiled and itemsize == self.dtype.itemsize == 4:  # that total is not swept for each tile
             lines = cached_tile_length(self.panels.short, self.square)
+        elif self.compiled and itemsize == 8 and self.panels.short <= MOST_NARROW and not self.panels.wide:
+            lines = narrow_tile_length(self.panels.short)
         return min(self.panels.lines, lines)
 
     @property

@@ -14,7 +14,7 @@ import zarr
 import zstandard
 from numpy.typing import DTypeLike
 from xarray.coding.times import encode_cf_datetime, encode_cf_timedelta
-from zarr.codecs import ZstdCodec
+from zarr.codecs import BloscCodec, ZstdCodec
 from zarr.core.buffer import Buffer
 from zarr.core.metadata import ArrayV3Metadata
 from zarr.storage import MemoryStore
@@ -32,6 +32,8 @@ WRITER = {"written_by": "pca-pipeline"}  # marks what `overwrite` may replace
 _LEVEL, _FLOAT_LEVEL = -1, -100
 _PIECE_BYTES = 2**20  # written at once; a whole compressed chunk would take fresh memory, which is slow
 _TEXT = numcodecs.VLenUTF8()
+# Dates and positions rise in steps. With their bytes shuffled they shrink many times over, and more quickly.
+_SHUFFLE = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 
 
 def as_json(value: Any) -> Any:
@@ -58,12 +60,13 @@ def _level(dtype: DTypeLike) -> int:
 
 
 @cache
-def _template(dtype: Any) -> str:
+def _template(dtype: Any, shuffled: bool) -> str:
     """The metadata of an array of this type. Zarr takes milliseconds to create one, and a result has dozens."""
-    codec = ZstdCodec(level=_level(dtype), checksum=True)  # a damaged chunk becomes an error
+    first = [BloscCodec(cname=_SHUFFLE.cname, clevel=_SHUFFLE.clevel, shuffle="shuffle")] * shuffled
+    codecs = [*first, ZstdCodec(level=_level(dtype), checksum=True)]  # a damaged chunk becomes an error
     fill = np.nan if np.dtype(dtype).kind == "f" else None
     return json.dumps(
-        zarr.create_array({}, shape=1, dtype=dtype, fill_value=fill, compressors=codec).metadata.to_dict()
+        zarr.create_array({}, shape=1, dtype=dtype, fill_value=fill, compressors=codecs).metadata.to_dict()
     )
 
 
@@ -84,6 +87,8 @@ class ZarrSink(Sink):
             chunk = np.full(array.chunks, array.fill_value, values.dtype)
             chunk[whole(values.shape)] = values
         chunk = _TEXT.encode(chunk.ravel()) if is_text else np.ascontiguousarray(chunk, array.dtype.newbyteorder("<"))
+        if isinstance(array.compressors[0], BloscCodec):
+            chunk = _SHUFFLE.encode(chunk)
         with writing_behind(self.place / array.metadata.encode_chunk_key(place)) as file:
             compressor = zstandard.ZstdCompressor(_level(array.dtype), write_checksum=True)
             with compressor.stream_writer(file, memoryview(chunk).nbytes, _PIECE_BYTES, closefd=False) as stream:
@@ -128,7 +133,8 @@ class GroupWriter:
             "attributes": as_json({k: v for k, v in attrs.items() if k not in ("coordinates", "_FillValue")}),
         }
         kind = str if np.dtype(dtype).kind in "OUST" else np.dtype(dtype).newbyteorder("=")
-        described, place = ArrayV3Metadata.from_dict(json.loads(_template(kind)) | own), self.location / name
+        template = _template(kind, shuffled=np.dtype(dtype) == np.int64 and grid.count > 1)
+        described, place = ArrayV3Metadata.from_dict(json.loads(template) | own), self.location / name
         (metadata,) = described.to_buffer_dict(zarr.core.buffer.default_buffer_prototype()).values()
         self._metadata[f"{name}/zarr.json"] = metadata
         path = zarr.storage.StorePath(place.zarr_store(read_only=False))

@@ -12,6 +12,7 @@ from pipeline.kernels.compiled.loops import compiled
 from pipeline.kernels.compiled.machine_code import LANES
 from pipeline.kernels.compiled.operand import aligned_zeros
 from pipeline.kernels.compiled.sweeps import Raw, Strided, prepared
+from pipeline.kernels.device import MOST_NARROW
 
 if TYPE_CHECKING:
     from pipeline.kernels.compiled.vectors import (
@@ -26,15 +27,15 @@ if TYPE_CHECKING:
         zeros,
     )
 
-_MOST_COLUMNS, _FEWEST_ROWS = 16, 4096
+_FEWEST_ROWS = 4096
 _LANES, _HEIGHT = 8, LANES // 4  # of the sums that stay in registers
 _SUMS = _HEIGHT * _LANES
 _DEPTH = 128
-_RUN = _DEPTH * _MOST_COLUMNS
+_RUN = _DEPTH * MOST_NARROW
 
 
 def is_narrow(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
-    return bool(dtype == np.float64 and shape[0] >= _FEWEST_ROWS and shape[1] <= _MOST_COLUMNS)
+    return bool(dtype == np.float64 and shape[0] >= _FEWEST_ROWS and shape[1] <= MOST_NARROW)
 
 
 def _padded(matrix: Array) -> Array:
@@ -50,7 +51,7 @@ def _arguments(raw: Raw) -> tuple[Strided, Any, Array, Array]:
 def scatter_of(raw: Raw) -> Array:
     """`tile.T @ tile`."""
     size = raw.matrix.shape[1]
-    total = _padded(np.zeros((_MOST_COLUMNS, size)))
+    total = _padded(np.zeros((MOST_NARROW, size)))
     _add_scatter(*_arguments(raw), total)
     return total[:size, :size]
 
