@@ -34,7 +34,7 @@ _NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 b
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)
 _DITHER_RUN = len(_DITHER) // 2
 _HEIGHT = LANES // 4  # of the rows of the triangle whose sums stay in registers
-_SUMS = _HEIGHT * LANES
+_SUMS, _HALF = _HEIGHT * LANES, LANES // 2
 _BLOCK = STRIP * STRIP
 _PATCH = 8  # rows or columns that are copied together
 
@@ -119,17 +119,37 @@ def add_strips(left: Array, right: Array, depth: int, size: int, steps: Any, tri
     origin, held = 0, on_stack(left.dtype, _SUMS)
     for first in range(0, size, STRIP):
         for column in range(first, min(first + STRIP, size), LANES):
-            for row in range(column, size, _HEIGHT):
-                place, sums = origin + (row - first) * STRIP + column - first, zeros(left, _SUMS)
-                for ahead in range(0, _HEIGHT * STRIP, 16):
-                    prefetch(triangle, place + ahead)
-                of_rows, of_columns = _packed(row, depth), _packed(column, depth)
-                for k in range(0, depth * STRIP, STRIP):
-                    sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, LANES))
-                store(held, 0, sums)
-                for i in range(_HEIGHT):
-                    _add_row(triangle, place + i * STRIP, load(held, i * LANES, LANES), steps, row + i, column)
+            corner = origin - first * STRIP + column - first
+            # Beside the diagonal only half of the columns are wanted, so twice the rows fit in the registers.
+            _add_patch(left, right, depth, column, column, _HALF, held, steps, triangle, corner)
+            for row in range(column + _HALF, size, _HEIGHT):
+                _add_patch(left, right, depth, row, column, LANES, held, steps, triangle, corner)
         origin += -((first - size) // STRIP) * STRIP * STRIP
+
+
+@inlined
+def _add_patch(
+    left: Array,
+    right: Array,
+    depth: int,
+    row: int,
+    column: int,
+    lanes: int,
+    held: Array,
+    steps: Any,
+    triangle: Array,
+    corner: int,
+) -> None:
+    """The `_SUMS` cells of so many `lanes`, from this row and column on. Row 0 would begin at the `corner`."""
+    place, sums = corner + row * STRIP, zeros(left, _SUMS)
+    for ahead in range(0, _HEIGHT * STRIP, 16):
+        prefetch(triangle, place + ahead)
+    of_rows, of_columns = _packed(row, depth), _packed(column, depth)
+    for k in range(0, depth * STRIP, STRIP):
+        sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, lanes))
+    store(held, 0, sums)
+    for i in range(_SUMS // lanes):
+        _add_row(triangle, place + i * STRIP, load(held, i * lanes, lanes), steps, row + i, column, lanes)
 
 
 @inlined
@@ -169,11 +189,11 @@ def _copy(
 
 
 @inlined
-def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, column: int) -> None:
+def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, column: int, lanes: int) -> None:
     if steps is None:
-        add_to(triangle, place, sums, LANES)
+        add_to(triangle, place, sums, lanes)
     else:
-        add_to(triangle, place, converted(sums, steps) * repeat(steps, row, LANES) * load(steps, column, LANES), LANES)
+        add_to(triangle, place, converted(sums, steps) * repeat(steps, row, lanes) * load(steps, column, lanes), lanes)
 
 
 @inlined
