@@ -12,7 +12,7 @@ from pipeline.kernels.sparse import stays_sparse
 from pipeline.kernels.tile import Tile, Window
 
 _TILE_BYTES = 16_000_000
-_CACHED_BYTES = 4_000_000
+_CACHED_BYTES = 8_000_000
 _SHORTEST_BYTES = 4_000_000  # each tile costs some fixed time in Python
 _NUMPY = Device()
 
@@ -27,7 +27,7 @@ def tile_length(size: int, itemsize: int, square: bool = False) -> int:
 def cached_tile_length(size: int, square: bool) -> int:
     """For compiled float32 products. Such a tile stays in the cache from its first sweep to its last product."""
     cached = _TILE_BYTES if square else _CACHED_BYTES  # a square total's product takes its rows a few at a time
-    return min(LONGEST_SUM, max(512 if square else 192, cached // (4 * size)), tile_length(size, 4, square))
+    return min(LONGEST_SUM, max(512 if square else 256, cached // (4 * size)), tile_length(size, 4, square))
 
 
 def narrow_tile_length(size: int) -> int:
