@@ -39,10 +39,11 @@ class Kernel(ABC, Generic[Total]):
         """Take in more rows of A."""
 
     @abstractmethod
-    def merge(self, first: Total, second: Total) -> Total: ...
+    def absorb(self, total: Total, other: Total) -> None:
+        """Take in the total of other rows, which stays unchanged."""
 
     def collect(self, total: Total) -> Total:
-        """The last merge's total, in the form that solvers take. It can still be added to and merged."""
+        """The last merge's total, in the form that solvers take. It can still be added to, and absorb another."""
         return total
 
     @abstractmethod
@@ -73,9 +74,8 @@ class Squares(Kernel[Array]):
     def add(self, total: Array, tile: Any) -> None:
         total += sum_of_squares(tile)
 
-    def merge(self, first: Array, second: Array) -> Array:
-        total: Array = first + second
-        return total
+    def absorb(self, total: Array, other: Array) -> None:
+        total += other
 
     def squares(self, total: Array) -> Array:
         return total.copy()
@@ -135,8 +135,9 @@ class Scatter(Kernel[ScatterSum]):
     def collect(self, total: ScatterSum) -> ScatterSum:
         return total._replace(matrix=lapack.unpacked(total.matrix, total.probe.shape[1]))
 
-    def merge(self, first: ScatterSum, second: ScatterSum) -> ScatterSum:
-        return ScatterSum(first.matrix + second.matrix, first.probe + second.probe)
+    def absorb(self, total: ScatterSum, other: ScatterSum) -> None:
+        for own, more in zip(total, other, strict=True):
+            own += more
 
     def squares(self, total: ScatterSum) -> Array:
         return total.matrix.diagonal().copy()
@@ -168,10 +169,8 @@ class Triangle(Kernel[Array]):
             rows[...] = tile[run]
             lapack.absorb_rows(total, rows)
 
-    def merge(self, first: Array, second: Array) -> Array:
-        total = first.copy(order="F")
-        lapack.absorb_rows(total, second.copy(order="F"), rows_are_triangular=True)
-        return total
+    def absorb(self, total: Array, other: Array) -> None:
+        lapack.absorb_rows(total, other.copy(order="F"), rows_are_triangular=True)
 
     def squares(self, total: Array) -> Array:
         return sum_of_squares(total)
@@ -209,9 +208,10 @@ class Product(Kernel[ProductSum]):
         if squares is not None:
             squares += sum_of_squares(tile)
 
-    def merge(self, first: ProductSum, second: ProductSum) -> ProductSum:
-        squares = None if first.squares is None or second.squares is None else first.squares + second.squares
-        return ProductSum(first.image + second.image, squares)
+    def absorb(self, total: ProductSum, other: ProductSum) -> None:
+        for own, more in zip(total, other, strict=True):
+            if own is not None:
+                own += more
 
     def squares(self, total: ProductSum) -> Array | None:
         return None if total.squares is None else total.squares.copy()

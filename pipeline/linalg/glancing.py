@@ -40,6 +40,9 @@ class Glancing(Job[tuple[Any, Doubts]]):
     def merge(self, first: tuple[Any, Doubts], second: tuple[Any, Doubts]) -> tuple[Any, Doubts]:
         return self.job.merge(first[0], second[0]), first[1] + second[1]
 
+    def absorb(self, total: tuple[Any, Doubts], partial: tuple[Any, Doubts]) -> tuple[Any, Doubts]:
+        return self.job.absorb(total[0], partial[0]), total[1] + partial[1]
+
 
 def doubts_of(name: str, block: Array) -> Iterator[str]:
     some = block[Grid.of_cells(block.shape, _CELLS).box(0)]

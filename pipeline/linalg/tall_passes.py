@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -75,11 +76,14 @@ class SumPass(Job[TallSum], Generic[Total]):
         return TallSum(census, mean, total.finish())
 
     def merge(self, first: TallSum, second: TallSum) -> TallSum:
-        mean, bridge = first.mean.merge(second.mean)
-        total = self.kernel.merge(first.total, second.total)
+        return self.absorb(deepcopy(first), second)
+
+    def absorb(self, total: TallSum, partial: TallSum) -> TallSum:
+        mean, bridge = total.mean.merge(partial.mean)
+        self.kernel.absorb(total.total, partial.total)
         if bridge.any():
-            self.kernel.add(total, bridge[None])
-        return TallSum(first.census.merge(second.census), mean, total)
+            self.kernel.add(total.total, bridge[None])
+        return TallSum(total.census.merge(partial.census), mean, total.total)
 
 
 class RegressionPass(Job[Sums]):

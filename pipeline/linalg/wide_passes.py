@@ -1,6 +1,7 @@
 """The passes over panels of whole features. Each tile holds all that its own preparation depends on."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
@@ -84,8 +85,11 @@ class SumPass(Job[WideSum], Generic[Total]):
         return WideSum(census, tally, total.finish())
 
     def merge(self, first: WideSum, second: WideSum) -> WideSum:
-        total = self.kernel.merge(first.total, second.total)
-        return WideSum(first.census.merge(second.census), first.tally + second.tally, total)
+        return self.absorb(deepcopy(first), second)
+
+    def absorb(self, total: WideSum, partial: WideSum) -> WideSum:
+        self.kernel.absorb(total.total, partial.total)
+        return WideSum(total.census.merge(partial.census), total.tally + partial.tally, total.total)
 
 
 class VariancePass(Job[Array]):

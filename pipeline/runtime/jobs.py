@@ -146,6 +146,10 @@ class Job(ABC, Generic[Partial]):
     def merge(self, first: Partial, second: Partial) -> Partial:
         """Must leave both unchanged, since a task may run twice."""
 
+    def absorb(self, total: Partial, partial: Partial) -> Partial:
+        """`merge` for a running total that nothing else holds. Changing that in place spares fresh memory."""
+        return self.merge(total, partial)
+
 
 class Gathering(Job[tuple[Any, ...]]):
     """A pass that treats each read on its own, and hands back a few things from each, in order."""

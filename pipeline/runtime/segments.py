@@ -78,9 +78,9 @@ def _worth_saving(job: Job[Any], fold_seconds: float) -> bool:
     return size <= _ALWAYS_SAVED_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
 
 
-def merge_partials(work: Work, first: Any, second: Any) -> Any:
+def merge_partials(work: Work, first: Any, second: Any, in_place: bool = False) -> Any:
     with np.errstate(all="ignore"):
-        return work.job.merge(first, second)
+        return (work.job.absorb if in_place else work.job.merge)(first, second)
 
 
 def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) -> Reads:

@@ -37,7 +37,7 @@ class ThreadRuntime(Runtime):
                 raise CancelledError
 
         def merge(partial: Any, *earlier_merge: None) -> None:
-            total[:] = [merge_partials(work, total[0], partial) if total else partial]
+            total[:] = [merge_partials(work, total[0], partial, in_place=True) if total else partial]
             if job.partial_bytes > _LARGE_BYTES:
                 release_free_memory()
             advance()
