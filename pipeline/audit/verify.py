@@ -25,7 +25,7 @@ def verify(result: Result, settings: Settings) -> Audit:
     if changed is None:
         fingerprint = Check("fingerprint", "skipped", "not the files that the result names; judged by its values")
     else:
-        fingerprint = Check.that("fingerprint", not changed, "the input's files have the same names, sizes and times")
+        fingerprint = Check.that("fingerprint", not changed, "the files have the same names, sizes, and ETags or times")
     data = arranged(source, result, settings)
     prepared = Prepared(result, data)
     with prepared.computing(settings, "The audit") as runtime, warnings.catch_warnings():
