@@ -77,6 +77,14 @@ def test_wide_data_goes_through_scratch_on_s3(folder, tmp_path):
     assert tops(folder) == {"in.zarr"}
 
 
+def test_labels_in_several_chunks_are_written_to_s3(folder, options, monkeypatch):
+    monkeypatch.setattr("pipeline.runtime.datasets.CHUNK_BYTES", 200)
+    field = sea()
+    pipeline.fit(field, n_components=3, output=f"{folder}/out.zarr", storage_options=options)
+    assert len([name for name in folder.files() if name.startswith("out.zarr/time/c/")]) > 1
+    np.testing.assert_array_equal(opened(folder).time, field.time)
+
+
 def test_overwrite_leaves_nothing_of_the_old_result_and_spares_the_rest(folder):
     (folder / "out.zarr.bak/notes").write(b"mine")
     fit(folder, updatable=True)
