@@ -21,13 +21,14 @@ from typing import Any, Literal, NamedTuple
 import numcodecs
 import numpy as np
 import zarr
+import zstandard
 from numcodecs.compat import ensure_contiguous_ndarray
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
 
 from pipeline.core import ranges
-from pipeline.core.boxes import Array, Grid, Index, outer_index, shape_of
+from pipeline.core.boxes import Array, Grid, Index, outer_index, shape_of, whole
 from pipeline.core.buffers import buffer
 from pipeline.core.location import together
 from pipeline.errors import InputError
@@ -43,6 +44,7 @@ _DECODING_ERRORS = (RuntimeError, ValueError, EOFError, IndexError, zlib.error, 
 _DIRECT_CODECS = {"zstd": numcodecs.Zstd, "blosc": numcodecs.Blosc, "gzip": numcodecs.GZip}
 # Tiny chunks are read by one thread at a time. Each takes less time than threads would take to hand over the GIL.
 _TINY_BYTES, _tiny_reads = 16_000, threading.Lock()
+_STREAM_BYTES = 2**20  # decoded at a time, of the part of a chunk that is not wanted
 _TINY_BATCH = 64  # decoded in one call
 
 _Part = tuple[tuple[str, Index, Index], Any]
@@ -126,6 +128,12 @@ class ZarrReader(Reader):
         encoding = self.encoding
         return bool(encoding and not self.packing and not encoding.fortran_order and encoding.dtype == self.dtype)
 
+    @property
+    def _streams(self) -> bool:
+        """Whether the start of a chunk is worth decoding on its own."""
+        is_zstd = self.encoding is not None and isinstance(self.encoding.codec, numcodecs.Zstd)
+        return is_zstd and self.chunk_bytes > _STREAM_BYTES
+
     def read(self, index: Index, out: Array) -> Array:
         if out.dtype == object and (codecs := _text_codecs(self.array)):
             return self._read_text(index, out, codecs)
@@ -162,7 +170,10 @@ class ZarrReader(Reader):
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
             elif (place := self._place_in(out, within, target)) is not None:
-                self._decode(key, stored, place, encoding)
+                if place.nbytes == self.chunk_bytes:
+                    self._decode(key, stored, place, encoding)
+                else:
+                    self._decode_start(key, stored, place)
             else:
                 shape, order = self.array.chunks, encoding.fortran_order
                 chunk = buffer("chunk", shape[::-1] if order else shape, encoding.dtype)
@@ -214,9 +225,12 @@ class ZarrReader(Reader):
         return sum(map(len, self._read_through_zarr(self.chunks.box(number)).flat))
 
     def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
-        """The part of the block that is laid out exactly like the stored chunk, if there is one."""
-        is_whole = all(isinstance(each, slice) for each in (*within, *target)) and shape_of(within) == self.array.chunks
-        return out[target] if is_whole and self._decodes_as_stored and out[target].flags.c_contiguous else None
+        """The part of the block that is laid out exactly like the stored chunk or its start, if there is one."""
+        if not (self._decodes_as_stored and all(isinstance(each, slice) for each in (*within, *target))):
+            return None
+        shape, chunk = shape_of(within), self.array.chunks
+        is_start = self._streams and within == whole((shape[0], *chunk[1:]))
+        return out[target] if (shape == chunk or is_start) and out[target].flags.c_contiguous else None
 
     def _fetch(self, keys: Iterator[str]) -> Iterator[Any]:
         store, folder = self.array.store, self.array.store_path
@@ -243,6 +257,22 @@ class ZarrReader(Reader):
                 raise ValueError(f"it holds {decoded.size:,} bytes instead of {target.size:,}")
             target[:] = decoded
         except Exception as error:  # each codec has its own kinds
+            raise self._damaged(key, error) from None
+
+    def _decode_start(self, key: str, stored: Array, out: Array) -> None:
+        """Spares the array's last chunk a buffer of its own. The rest is decoded too, to check its size and sum."""
+        decoder, rest = (
+            zstandard.ZstdDecompressor(max_window_size=1 << zstandard.WINDOWLOG_MAX),
+            bytearray(_STREAM_BYTES),
+        )
+        try:
+            with decoder.stream_reader(stored.data, read_across_frames=True) as stream:
+                size = stream.readinto(out.reshape(-1).view(np.uint8).data)
+                while count := stream.readinto(rest):
+                    size += count
+            if size != self.chunk_bytes:
+                raise ValueError(f"it holds {size:,} bytes instead of {self.chunk_bytes:,}")
+        except (zstandard.ZstdError, ValueError) as error:
             raise self._damaged(key, error) from None
 
     def _read_through_zarr(self, index: Index) -> Array:

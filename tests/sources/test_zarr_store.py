@@ -294,6 +294,51 @@ def test_one_damaged_chunk_among_tiny_ones_is_named(tmp_path, damage):
         values(tmp_path)
 
 
+def large_chunks(path, **options):
+    """Of 1.2 MB each. The array ends a third of the way into the last."""
+    data = np.random.default_rng(0).random((4000, 20, 5), "f4")
+    zarr.create_array(path, data=data, chunks=(3000, 20, 5), **options)
+    return data
+
+
+@pytest.mark.parametrize(
+    "options", [{"compressors": ZstdCodec(checksum=True)}, {"zarr_format": 2, "compressors": numcodecs.Zstd(19)}]
+)
+def test_the_start_of_a_chunk_is_decoded_in_place(tmp_path, monkeypatch, options):
+    data = large_chunks(tmp_path, **options)
+    reader = ZarrReader(zarr.open_array(tmp_path), Packing(data.dtype, {}), "large")
+
+    def check(rows, columns=slice(0, 20)):
+        index = (rows, columns, slice(0, 5))
+        np.testing.assert_array_equal(reader.read(index, np.empty_like(data[index])), data[index])
+
+    check(slice(1, 3500))
+    check(slice(0, 4000), slice(0, 19))
+    check(np.array([0, 2, 3000]))
+    monkeypatch.setattr(reader, "_decode", None)
+    check(slice(3000, 4000))
+    check(slice(0, 7))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b[:-5],
+        lambda b: b[:1000],
+        lambda b: b"",
+        lambda b: b + b,
+        lambda b: b[:9000] + bytes(8) + b[9008:],
+        lambda b: numcodecs.Zstd().encode(bytes(400_000)),
+    ],
+)
+def test_damage_to_a_partly_read_chunk_is_named(tmp_path, damage):
+    large_chunks(tmp_path, compressors=ZstdCodec(checksum=True))
+    chunk = tmp_path / "c/1/0/0"
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    with pytest.raises(InputError, match="c/1/0/0 is damaged"):
+        values(tmp_path)
+
+
 def with_counted_dates(folder, counts, units, **attrs):
     root = zarr.create_group(folder / "in.zarr")
     root.create_array("x", shape=(len(counts), 2), dtype="f4", dimension_names=("time", "sensor"))
