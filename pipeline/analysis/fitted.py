@@ -62,7 +62,7 @@ class Fitted:
             threads = memory.threads_or_refuse([self.footprint], runtime.budget, work)
             client = getattr(runtime, "client", None)
             self.scheduler = {"scheduler": client.get} if client else {"scheduler": "threads", "num_workers": threads}
-            with machine.blas().limit(limits=max(1, runtime.budget.threads // threads)):
+            with machine.blas_threads(max(1, runtime.budget.threads // threads)):
                 yield runtime
 
     @property

@@ -108,7 +108,8 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     understood += found
     matrix = route.matrix_of(route.stage(workspace.spools / "input", runtime))
     matrix.run_on(runtime, output, settings.updatable, problem.earlier)
-    outcome = decompose(matrix, route)
+    with machine.blas_for(matrix.panels.short):
+        outcome = decompose(matrix, route)
     if parent is not None and matrix.facts.n_samples == parent.dataset.attrs["n_samples"]:
         raise InputError(
             f"Every sample of {data.source.name} is empty, or has gaps and is dropped, so there is nothing to add. "
@@ -118,7 +119,9 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     modes = summary.modes_of(outcome, matrix)
     footprints = replace(outcome.route, modes=modes.number).output_footprints  # only now is a fraction a count
     runtime.threads = memory.threads_or_refuse(footprints, runtime.budget, f"Writing {modes.number:,} modes")
-    write_factors(matrix, modes, settings.scores, output, partial(moments.follow, parent, output) if parent else None)
+    turn = partial(moments.follow, parent, output) if parent else None
+    with machine.blas_for(matrix.panels.short):
+        write_factors(matrix, modes, settings.scores, output, turn)
     output.put(summary.mode_variables(outcome, modes, matrix))
 
     saved = parent.info("settings") | {"scores": settings.scores} if parent else settings.saved()

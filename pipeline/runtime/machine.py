@@ -1,6 +1,9 @@
 """This process's share of its machine."""
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 
 import dask
@@ -12,6 +15,9 @@ import scipy.linalg  # noqa: F401 - SciPy loads its own BLAS, which the controll
 from threadpoolctl import ThreadpoolController
 
 _SHARE = 0.75  # of the memory; the rest is for the page cache and other programs
+_MOST_ON_ONE_THREAD = 1500  # the side of an eigenproblem that takes about a tenth of a second
+_limits: dict[object, int] = {}  # on BLAS's threads, that are in force; the last one counts
+_changing_limits, _restoring = threading.Lock(), ExitStack()
 
 
 def memory_bytes() -> int:
@@ -38,6 +44,34 @@ def cores() -> int:
 @cache
 def blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def blas_threads(count: int) -> Iterator[None]:
+    """The limit is the whole process's. Fits that overlap may end in any order, and the last restores the caller's."""
+    with _changing_limits:
+        limit = blas().limit(limits=count)
+        if not _limits:
+            _restoring.enter_context(limit)
+        _limits[key := object()] = count
+    try:
+        yield
+    finally:
+        with _changing_limits:
+            del _limits[key]
+            if _limits:
+                blas().limit(limits=next(reversed(_limits.values())))
+            else:
+                _restoring.close()
+
+
+def blas_for(size: int) -> AbstractContextManager[None]:
+    """For the algebra between passes, on matrices of this many rows.
+
+    After each call OpenBLAS's threads spin for a tenth of a second. That takes more from the next pass than they
+    save on a small problem.
+    """
+    return blas_threads(1) if size <= _MOST_ON_ONE_THREAD else nullcontext()
 
 
 def touch_blas_workspace() -> None:

@@ -107,7 +107,7 @@ def turn(name: str, folds: int, needs: Needs) -> Iterator[Check]:
             _running_changed.wait(0.2)
             check()
         if not _running:  # threads for which there is no memory to fold are given to BLAS
-            _blas_limit.enter_context(machine.blas().limit(limits=max(1, worker.state.nthreads // folds)))
+            _blas_limit.enter_context(machine.blas_threads(max(1, worker.state.nthreads // folds)))
         _running.append((worker.id, name))
     try:
         hold_buffers()

@@ -61,7 +61,7 @@ class ThreadRuntime(Runtime):
         release_free_memory()
         with (
             display.get()(title, len(folds)) as advance,
-            machine.blas().limit(limits=max(1, self.budget.threads // threads)),
+            machine.blas_threads(max(1, self.budget.threads // threads)),
             ThreadPoolExecutor(threads, initializer=hold_buffers) as folding,
             ThreadPoolExecutor(threads + spare) as pool,
         ):
