@@ -169,7 +169,7 @@ class ZarrReader(Reader):
         for (key, within, target), stored in parts:
             if stored is None:  # a store omits chunks that hold only the fill value
                 out[outer_index(target)] = self.packing.unpack(np.full(1, self.array.fill_value or 0, self.array.dtype))
-            elif (place := self._place_in(out, within, target)) is not None:
+            elif (place := self._place_in(out, within, target, stored)) is not None:
                 if place.nbytes == self.chunk_bytes:
                     self._decode(key, stored, place, encoding)
                 else:
@@ -224,13 +224,13 @@ class ZarrReader(Reader):
                     return size
         return sum(map(len, self._read_through_zarr(self.chunks.box(number)).flat))
 
-    def _place_in(self, out: Array, within: Index, target: Index) -> Array | None:
+    def _place_in(self, out: Array, within: Index, target: Index, stored: Array) -> Array | None:
         """The part of the block that is laid out exactly like the stored chunk or its start, if there is one."""
         if not (self._decodes_as_stored and all(isinstance(each, slice) for each in (*within, *target))):
             return None
         shape, chunk = shape_of(within), self.array.chunks
-        is_start = self._streams and within == whole((shape[0], *chunk[1:]))
-        return out[target] if (shape == chunk or is_start) and out[target].flags.c_contiguous else None
+        fits = shape == chunk or (self._streams and within == whole((shape[0], *chunk[1:])) and _is_one_frame(stored))
+        return out[target] if fits and out[target].flags.c_contiguous else None
 
     def _fetch(self, keys: Iterator[str]) -> Iterator[Any]:
         store, folder = self.array.store, self.array.store_path
@@ -266,7 +266,7 @@ class ZarrReader(Reader):
             bytearray(_STREAM_BYTES),
         )
         try:
-            with decoder.stream_reader(stored.data, read_across_frames=True) as stream:
+            with decoder.stream_reader(stored.data) as stream:
                 size = stream.readinto(out.reshape(-1).view(np.uint8).data)
                 while count := stream.readinto(rest):
                     size += count
@@ -331,3 +331,20 @@ def _decoded_size(codec: str, stored: Array) -> int | None:
         start, width = 6 - single_segment + (0, 1, 2, 4)[flags & 3], (single_segment, 2, 4, 8)[flags >> 6]
         return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2) if width else None
     return None
+
+
+def _is_one_frame(stored: Array) -> bool:
+    """Of Zstandard, to its last byte. A stream would take a frame that is cut short, and not check its sum."""
+    try:
+        end, has_sum = (
+            zstandard.frame_header_size(stored.data),
+            zstandard.get_frame_parameters(stored.data).has_checksum,
+        )
+    except zstandard.ZstdError:
+        return False
+    # RFC 8878, section 3.1.1.2. Empty blocks are legal, but a run of zeros is damage, and slow to walk.
+    while header := int.from_bytes(stored.data[end : end + 3], "little"):
+        end += 3 + (1 if header >> 1 & 3 == 1 else header >> 3)
+        if header & 1:
+            return bool(end + 4 * has_sum == stored.size)
+    return False

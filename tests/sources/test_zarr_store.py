@@ -323,7 +323,11 @@ def test_the_start_of_a_chunk_is_decoded_in_place(tmp_path, monkeypatch, options
 @pytest.mark.parametrize(
     "damage",
     [
+        lambda b: b[:-1],
+        lambda b: b[:-4],
         lambda b: b[:-5],
+        lambda b: b + b[:20],
+        lambda b: b[:9000] + bytes(8) + b[9008:-2],
         lambda b: b[:1000],
         lambda b: b"",
         lambda b: b + b,
