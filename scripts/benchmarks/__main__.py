@@ -107,7 +107,7 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
 @click.option("--seconds", default=120.0, show_default=True, help="The cap on one run, in seconds.")
 @click.option("--memory", default=8.0, show_default=True, help="The cap on one run, in GB.")
-@click.option("--only", default="", help="Only the entries whose labels match one of these patterns, split at commas.")
+@click.option("--only", default="", help="Only entries whose labels match one of these regexes, split at commas.")
 @click.option("--against", metavar="REVISION", help="Compare with this package at a git revision, instead of peers.")
 def main(
     suites: tuple[str, ...],
