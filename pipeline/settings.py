@@ -352,6 +352,7 @@ class Resources(_Strict):
     )
     scheduler: PathText = Field(None, description="Address or scheduler file of a Dask cluster.")
     workers: int | None = Field(None, ge=1, description="Start this many local worker processes.")
+    device: Literal["cpu", "cuda"] = Field("cpu", description="Where a fit's passes run; cuda is an NVIDIA GPU.")
     scratch: PathText = Field(None, description="Folder for temporary data. Default: beside the output.")
     overwrite: bool = Field(False, description="Replace an earlier result at the output.")
     storage_options: dict[str, Any] = Field(
@@ -380,11 +381,11 @@ class Settings(Resources, Mathematics):
 
 
 NARROWING = ("select", "exclude", "labels")  # which samples and features, and what they are called
-RESOURCES = tuple(Resources.model_fields)
+RESOURCES = tuple(name for name in Resources.model_fields if name != "device")  # only a fit can use a GPU
 READING = ("header", "delimiter", "decimal", "encoding", "transpose", "engine")  # how the files are written
 SCORING = ("correct_shrinkage", "rename", "modes", "whiten", "vector")  # for transform alone
 TRANSFORM = ("variables", *NARROWING, *READING, "missing", "anomalies", "base_period", "detrend", *SCORING, *RESOURCES)
-UPDATE = ("variables", *NARROWING, *READING, "scores", *RESOURCES)
+UPDATE = ("variables", *NARROWING, *READING, "scores", "device", *RESOURCES)
 CONVERT = ("variables", "sample_dims", *NARROWING, *READING, "mask", "resample", *RESOURCES)
 REGRESS = (*CONVERT, "anomalies", "base_period", "detrend", "within")
 

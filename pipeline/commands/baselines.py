@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, whole
 from pipeline.errors import InputError, SettingsError
+from pipeline.kernels.dense import remove_fit
 from pipeline.labels.design import Design, dates_of, design_for, members_of
 from pipeline.labels.layout import Data
 from pipeline.prepare import regression
@@ -75,5 +76,5 @@ def remove_own(design: Design, scores: Array, gaps_marked: bool) -> Array:
             )
     lines = scores.reshape(-1, scores.shape[-1]).astype(float)
     fit = regression.solve(design, regression.Sums.of(rows, np.nan_to_num(lines), ~np.isnan(lines[:, 0])))
-    regression.remove(rows, lines, fit.level - fit.anomaly_mean, fit.slope)
+    remove_fit(rows, lines, fit.level - fit.anomaly_mean, fit.slope)
     return lines.reshape(scores.shape).astype(scores.dtype)

@@ -19,7 +19,7 @@ from pipeline.runtime.scheduling import Runtime
 
 def filtered(route: Route, runtime: Runtime) -> tuple[Route, Statement]:
     """The route with all that they found, and that in words."""
-    if not (route.screening or route.survey.passes):
+    if not route.filters:
         return route, []
     problem, layout, lines = route.problem, route.problem.data.layout, []
     screened = route.screening.run(runtime) if route.screening else Screened(np.ones(layout.n_features, bool), {})

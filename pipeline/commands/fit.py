@@ -85,6 +85,7 @@ def problem_of(
         settings=settings,
         picked=Picked.guessed(data, settings.top_features),
         spare_bytes=0 if budget.workers else machine.spare_bytes(),
+        card=budget.card,
     )
 
 
@@ -97,15 +98,16 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     if design := problem.recipe.design:
         warn_of_idle_labels(design, layout.sample_shape)
         understood += regressed_out(design)
-    route = planner.choose(problem, runtime.budget)
+    route, parent_id = planner.choose(problem, runtime.budget), parent.dataset.attrs["id"] if parent else ""
+    if workspace.was_begun() and not workspace.was_begun(route.cut + parent_id):
+        route = planner.resuming(route, runtime.budget, lambda other: workspace.was_begun(other.cut + parent_id))
     seen = history.seen_after(parent, data, session, settings) if settings.updatable else None
-    cut = f"{route.solver} {route.stored.wide} {route.way.restaged} {data.source.selection}"
-    cut += parent.dataset.attrs["id"] if parent else ""
+    cut = route.cut + parent_id
     output = session.start("This fit", route.footprints, problem.output_bytes(route.modes), route.scratch_bytes, cut)
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
     route, found = filtered(route, runtime)
-    understood += found
+    route, understood = route.as_begun(runtime.begun()), understood + found
     matrix = route.matrix_of(route.stage(workspace.spools / "input", runtime))
     matrix.run_on(runtime, output, settings.updatable, problem.earlier)
     with machine.blas_for(matrix.panels.short):
@@ -132,7 +134,7 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     understood.append(("gaps", summary.gaps_found(matrix)))
     log.info("%s", as_text(understood[-1:]))
     attrs["understood"] = json.dumps(understood)
-    attrs |= {"parent": parent.dataset.attrs["id"]} if parent else {}
+    attrs |= {"parent": parent_id} if parent else {}
     if seen is not None:
         output.put(
             moments.variables_of(matrix.known.moments) | {f"{STATE}/seen": xr.Variable("seen_label", seen.hashes)}

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from typing import Any
 
+from pipeline.commands.cards import with_card
 from pipeline.commands.fit import problem_of
 from pipeline.commands.history import is_over
 from pipeline.core import memory
 from pipeline.core.location import storage_errors
-from pipeline.core.memory import format_bytes
+from pipeline.core.memory import Card, format_bytes
 from pipeline.labels.layout import arrange
 from pipeline.labels.narrowing import rules_where
 from pipeline.labels.sample_labels import LabelTable
@@ -47,6 +48,7 @@ class Plan:
     estimate: bool = False  # the input's size is itself a guess, as for CSV
     notes: tuple[str, ...] = ()
     understood: tuple[tuple[str, str], ...] = ()  # the variables, samples and features, as a heading and its text
+    device: str = "cpu"  # or "cuda", with the GPU's name and memory
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -64,6 +66,7 @@ class Plan:
             ("reads of the input", f"{self.passes} ({about}{format_bytes(self.bytes_read)} decoded)"),
             ("scratch space", f"{about}{format_bytes(self.scratch_bytes)}{restaged}"),
             ("peak memory", f"{format_bytes(self.peak_memory_bytes)} a process, of {limit}"),
+            *[("device", self.device)] * (self.device != "cpu"),
             ("blocks", "{}, in tiles of {:,} × {:,}".format(format_bytes(self.block_bytes), *self.tile_shape)),
             ("tasks", f"{self.tasks:,}, {self.threads} at once {where}"),
             *(("note", note) for note in self.notes),
@@ -90,6 +93,7 @@ def plan(settings: Settings, written: bool = False) -> Plan:
         settings = kept.model_copy(update={"labels": None})
     with storage_errors():
         data, workspace, budget = arrange(source, settings), Workspace(settings), budget_for(settings)
+        budget = with_card(budget, settings)
         problem = problem_of(data, settings, workspace, budget)
         if written:
             problem = replace(problem, in_memory=False, labels=label_footprint(labels_of(data, settings.scores), False))
@@ -100,7 +104,7 @@ def plan(settings: Settings, written: bool = False) -> Plan:
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.folds(budget)
     passes = route.reads(route.sweeps)
-    lines = route.matrix.tiling(route.cost.kernel).lines()
+    lines = route.matrix.tiling(route.cost.kernel, sums=True).lines()
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
     notes = (*data.source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
     return Plan(
@@ -123,12 +127,20 @@ def plan(settings: Settings, written: bool = False) -> Plan:
         estimate=source.stage is not None,
         understood=tuple(understood),
         notes=tuple(filter(None, notes)),
+        device=_device(budget.card, memory.card_peak(route.footprints, threads)),
+    )
+
+
+def _device(card: Card | None, peak: int) -> str:
+    return (
+        f"cuda: up to {format_bytes(peak)} of the {format_bytes(card.memory_bytes)} on {card.name}" if card else "cpu"
     )
 
 
 def _notes(route: Route) -> list[str]:
+    where = "on the GPU" if route.way.on_card else "in memory"
     notes = [f"the restaged copy is read {route.sweeps} times"] * route.restaged
-    notes += [f"the input is decoded once, and kept in memory for {route.sweeps} passes"] * route.way.kept
+    notes += [f"the input is decoded once, and kept {where} for {route.sweeps} passes"] * route.way.kept
     notes += ["the features that top_features keeps are copied to scratch for later passes"] * route.stashes
     notes += ["the kernels are compiled"] * route.way.compiled
     notes += ["a rough product finds the modes, and an exact one proves them"] * bool(route.cost.proof)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pipeline
+from pipeline.commands.cards import using_cards
 from pipeline.core.location import Location
 from pipeline.core.memory import Footprint, threads_or_refuse
 from pipeline.core.progress import log
@@ -63,6 +64,7 @@ def open_session(
     with (
         open_workspace(settings, (*source.origin, *source.files, *also_read)) as workspace,
         open_runtime(settings) as runtime,
+        using_cards(runtime.budget, settings) as runtime.budget,
     ):
         fingerprint = source.fingerprint()
         workspace.begin(work and fingerprint, work, pipeline.__version__)

@@ -21,6 +21,14 @@ def format_bytes(count: float) -> str:
 
 
 @dataclass(frozen=True)
+class Card:
+    """A GPU."""
+
+    name: str
+    memory_bytes: int  # that one process may use
+
+
+@dataclass(frozen=True)
 class Budget:
     """What the machine or the cluster offers."""
 
@@ -28,6 +36,7 @@ class Budget:
     threads: int  # of one process
     workers: int = 0  # none: the tasks run in the client's own threads
     drives: bool = False  # one of the workers also does the client's part, as in a submitted job
+    card: Card | None = None  # with `device: cuda`
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Footprint:
     client: int = 0  # in the process that drives the run
     resident: int = 0  # in every process: the libraries that read the input
     waits: bool = False  # its folds spend part of their time waiting for a store
+    card_task: int = 0  # of each running fold, in the GPU's memory
+    card_shared: int = 0  # there, once in each process
 
     def peak(self, threads: int, on_cluster: bool, drives: bool = False) -> int:
         # Those being folded or awaiting their turn, the running total, and the merge that replaces it.
@@ -58,10 +69,15 @@ def peak(footprints: Sequence[Footprint], threads: int, budget: Budget) -> int:
     return max(each.peak(threads, bool(budget.workers), budget.drives) for each in footprints)
 
 
+def card_peak(footprints: Sequence[Footprint], threads: int) -> int:
+    return max(each.card_shared + threads * each.card_task for each in footprints)
+
+
 def threads_within(footprints: Sequence[Footprint], budget: Budget) -> int:
     """The most folds at once that stay within the limit, or 0."""
+    card = budget.card.memory_bytes if budget.card else 0
     fitting = (n for n in range(budget.threads, 0, -1) if peak(footprints, n, budget) <= budget.memory_bytes)
-    return next(fitting, 0)
+    return next((n for n in fitting if card_peak(footprints, n) <= card), 0)
 
 
 def folds_at_once(footprints: Sequence[Footprint], budget: Budget) -> int:
@@ -77,6 +93,11 @@ def limit_text(size: int) -> str:
 
 
 def refusal(needed: int, budget: Budget, work: str, cause: str = "") -> ResourceError:
+    if budget.card and needed <= budget.memory_bytes:
+        return ResourceError(
+            f"{work} needs more memory on the GPU than the {format_bytes(budget.card.memory_bytes)} that it has for "
+            "each process. Free some, use fewer workers or modes, or use device: cpu."
+        )
     return ResourceError(
         f"{work} needs a memory_limit of at least {limit_text(needed)}, and the limit is "
         f"{format_bytes(budget.memory_bytes)}. {cause or 'Raise memory_limit.'}"

@@ -12,6 +12,7 @@ from pipeline.core.moments import Mean
 from pipeline.kernels.gaps import Gaps
 from pipeline.kernels.sizes import sizes_of
 from pipeline.kernels.tile import Tile, Window
+from pipeline.labels.design import Rows
 
 _CACHED_BYTES = 400_000  # of rows that stay in a core's own cache between two sweeps
 INFINITY = "There is an infinity in {where}. Replace it, or make it NaN."
@@ -68,6 +69,9 @@ class DenseTile(Tile):
         for start, stop in pairwise([0, *(np.flatnonzero(np.diff(columns) > 1) + 1).tolist(), len(columns)]):
             self.values[:, start:stop] = raw[:, columns[start] : columns[start] + stop - start]
         self.gaps, self.window = self.gaps.of_columns(columns), self.window.of_columns(columns)
+
+    def edit_densely(self, edit: Callable[[Any], None]) -> None:
+        edit(self)
 
     def fill(self, holes: Array, estimates: Array) -> None:
         self.values = np.where(holes, estimates, self.values)
@@ -134,6 +138,24 @@ class DenseTile(Tile):
 
     def squares(self) -> Array:
         return sum_of_squares(self.values)
+
+    def present(self) -> Array:
+        return np.broadcast_to(~self.gaps.mask, self.values.shape).astype(float)
+
+    def subtract_fit(self, level: Array, slope: Any, clear_gaps: bool) -> None:
+        assert self.window.rows is not None
+        remove_fit(self.window.rows, self.values, level, slope)
+        if clear_gaps:
+            self.gaps.clear(self.values)
+        self.values[~self.live] = 0
+
+
+def remove_fit(rows: Rows, values: Array, level: Array, slope: Any) -> None:
+    values -= level[rows.group] if len(level) > 1 else level
+    if np.any(slope):
+        slopes = np.reshape(slope, (rows.members, -1, values.shape[1]))
+        for member, own in rows.by_member():
+            values[own] -= np.dot(rows.terms[own], slopes[member])
 
 
 def are_moderate(factors: Array) -> bool:

@@ -2,6 +2,8 @@
 
 from typing import Any, Generic
 
+import numpy as np
+
 from pipeline.core.boxes import Array
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.sparse import SparseTile
@@ -12,6 +14,7 @@ STRIP = 32  # compiled products take so many columns at once, so fewer cost no l
 MOST_NARROW = 16  # columns of a float64 tile, up to which the compiled products beat BLAS
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
+PINNED_BYTES = 2**23  # of each thread that sends blocks to a GPU
 
 
 class Summing(Generic[Total]):
@@ -28,7 +31,7 @@ class Summing(Generic[Total]):
 
 
 class Device:
-    """NumPy's. They are the reference for those in `kernels.compiled`."""
+    """NumPy's. They are the reference for those in `kernels.compiled` and `kernels.cuda`."""
 
     dense_tile: type[DenseTile] = DenseTile
     sparse_tile: type[SparseTile] = SparseTile
@@ -39,6 +42,20 @@ class Device:
 
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         return Summing(kernel, size)
+
+    def put(self, matrix: Array) -> Any:
+        """For a matrix that many tiles are multiplied by."""
+        return matrix
+
+    def zeros(self, shape: tuple[int, int]) -> Any:
+        """A total for `add_product`, until `get` gives it as an array."""
+        return np.zeros(shape)
+
+    def add_product(self, total: Any, operand: Any, other: Array) -> None:
+        total += operand @ other
+
+    def get(self, matrix: Any) -> Array:
+        return np.asarray(matrix)
 
     def project(self, operand: Any, other: Array, offset: Array, out: Array, adds: bool = False) -> None:
         """Set `out` to `operand @ other + offset`, or add that to it."""

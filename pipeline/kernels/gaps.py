@@ -37,6 +37,9 @@ class Gaps(NamedTuple):
         """Broadcasts to the tile."""
         return self.columns if self.cells is None else self.cells
 
+    def any(self) -> bool:
+        return self.cells is not None or bool(self.columns.any())
+
     def counts(self, rows: int) -> Array:
         """The values in each column."""
         return rows * ~self.columns if self.cells is None else rows - _count(self.cells)
@@ -46,8 +49,12 @@ class Gaps(NamedTuple):
         missing = self.mask & live_columns
         return holes if missing.any() and (holes := missing & live_rows[:, None]).any() else None
 
+    def rows_with_holes(self, live_columns: Array, live_rows: Array) -> Array:
+        holes = self.holes(live_columns, live_rows)
+        return np.zeros_like(live_rows) if holes is None else np.asarray(holes.any(axis=1))
+
     def clear(self, values: Array) -> None:
-        if self.cells is not None or self.columns.any():
+        if self.any():
             np.copyto(values, 0, where=self.mask)
 
     def census(self, rows: int, lines_are_rows: bool, line_number: Callable[[Array], Array]) -> Census:

@@ -104,6 +104,17 @@ class Tile(ABC):
     def squares(self) -> Array:
         """The sum of squares of each column."""
 
+    def edit_densely(self, edit: Callable[[Any], None]) -> None:  # noqa: B027
+        """Let this fill the gaps of the tile as a DenseTile. A sparse tile has none."""
+
+    def present(self) -> Any:
+        """Like `values`, with 1 for each value and 0 for each gap."""
+        raise NotImplementedError
+
+    def subtract_fit(self, level: Array, slope: Any, clear_gaps: bool) -> None:
+        """From each live row, the level of its group and the slopes times its terms."""
+        raise NotImplementedError
+
     def operand(self, dtype: np.dtype[Any]) -> Any:
         """The values, ready for products in this precision."""
         return self.values.astype(dtype, copy=False)

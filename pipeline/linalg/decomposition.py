@@ -11,7 +11,7 @@ from pipeline.core.progress import log
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.linalg.operator import Operator
 from pipeline.linalg.planner import best_way
-from pipeline.linalg.routes import Route
+from pipeline.linalg.routes import Route, attempt_name
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
 from pipeline.linalg.solvers.solver import Spectrum, Target, relative
 from pipeline.prepare.filling import shrinkage
@@ -74,7 +74,7 @@ def _climb(matrix: Matrix, first: Route, target: Target, round_name: str) -> Out
 
 
 def _attempt(matrix: Matrix, route: Route, dtype: np.dtype[Any], target: Target, round_name: str) -> Spectrum:
-    name = f"{round_name}-{route.solver}-{dtype}"
+    name = attempt_name(round_name, route.solver, dtype)
     matrix.start_attempt(name, dtype)
     if matrix.known.fill:  # the next fill is made from the vectors, whose error is the root of the eigenvalues'
         target = replace(target, tolerance=target.tolerance**2)

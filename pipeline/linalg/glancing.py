@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.boxes import Array, Grid
+from pipeline.core.boxes import Grid
 from pipeline.runtime.jobs import Block, Job
 
 _GAP_CODES = (-999.0, -9999.0, -99999.0, -999.9, -999.99, -99.9, -99.99, -32767.0, -32768.0, 9999.0, 99999.0)
@@ -31,7 +31,7 @@ class Glancing(Job[tuple[Any, Doubts]]):
         def passing() -> Iterator[tuple[int, list[Block]]]:
             for number, blocks in reads:
                 for part, place, _, values in blocks:
-                    if not any(place) and isinstance(values, np.ndarray):
+                    if not any(place) and hasattr(values, "strides"):  # a dense array, here or on a GPU
                         doubts.extend(doubts_of(self.scan.parts[part].field.name, values))
                 yield number, blocks
 
@@ -44,8 +44,9 @@ class Glancing(Job[tuple[Any, Doubts]]):
         return self.job.absorb(total[0], partial[0]), total[1] + partial[1]
 
 
-def doubts_of(name: str, block: Array) -> Iterator[str]:
+def doubts_of(name: str, block: Any) -> Iterator[str]:
     some = block[Grid.of_cells(block.shape, _CELLS).box(0)]
+    some = some if isinstance(some, np.ndarray) else some.get()
     values, counts = np.unique(some[np.isfinite(some)].astype(float), return_counts=True)
     if len(values) == 4 and values.tolist() in ([-1, 0, 1, 2], [-9, 0, 1, 2]) and 2 * counts[0] < counts[2]:
         yield (

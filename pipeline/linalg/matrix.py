@@ -10,13 +10,16 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.core.memory import Card
 from pipeline.core.moments import Census
 from pipeline.core.records import record
 from pipeline.errors import GapError, InputError, PipelineWarning
+from pipeline.kernels.cuda.card import using_card
 from pipeline.kernels.tile import BadValueError
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
+from pipeline.linalg import card_costs
 from pipeline.linalg.glancing import Glancing
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.tiling import Tiling
@@ -94,12 +97,17 @@ class Matrix(ABC):
         weights: Weights,
         dtype: np.dtype[Any],
         compiled: bool = False,
+        card: Card | None = None,
     ) -> None:
         self.data, self.panels, self.recipe, self.weights = data, panels, recipe, weights
         self.dtype = dtype  # of the products
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
-        self.compiled = compiled
+        self.compiled, self.card = compiled, card
+        # The panels of a pass that only sums. With the input on a GPU, its time is in Python, for each tile and task.
+        self.summing = panels
+        if card and panels.on_card:
+            self.summing = replace(panels, joined_lines=card_costs.tile_length(panels.short, card))
 
     def run_on(self, runtime: Runtime, output: Output, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
@@ -128,14 +136,14 @@ class Matrix(ABC):
         used = self.recipe.center * (1 + (self._degrees_used if regressed else 0))
         return max(0, min(samples - used, self.facts.n_active))
 
-    def tiling(self, kernel: Kernel[Any], known: Known | None = None) -> Tiling:
+    def tiling(self, kernel: Kernel[Any], known: Known | None = None, sums: bool = False) -> Tiling:
         live, known = self.known.census and self.live, {**(known or self.known.learnt or {}), "fill": self.known.fill}
-        panels = self.panels.without_readers()
+        panels = (self.summing if sums else self.panels).without_readers()
         census = self.known.census
         whole = census is not None and self._earlier is None and bool((census.seen == panels.long).all())
         is_thin = self.compiled and all((field.density or 1) < kernel.sparse_below for field in panels.layout.fields)
         tiling = Tiling(panels, self.recipe, known, self.dtype, live, kernel.square, kernel.takes_sparse or is_thin)
-        return replace(tiling, compiled=self.compiled, whole=whole)
+        return replace(tiling, compiled=self.compiled, whole=whole, card=self.card)
 
     @property
     def live(self) -> Array:
@@ -166,6 +174,8 @@ class Matrix(ABC):
         return self._read(job, "First guess", None)
 
     def _read(self, job: Job[Partial], title: str, name: str | None) -> Partial:
+        if self.card:
+            job.around = using_card
         try:
             return self.runtime.run(job, title, name)
         except BadValueError as error:

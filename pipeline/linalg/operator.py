@@ -22,7 +22,7 @@ class Operator:
         self._matrix = matrix
         self.size = matrix.panels.short
         self.dtype = matrix.dtype  # of the products
-        self.can_sample = matrix.panels.scan.count >= 16
+        self.can_sample = matrix.panels.scan.count >= 16 and not matrix.panels.on_card
 
     def scatter(self) -> ScatterSum:
         """AᵀA, with the rounding that was measured in it."""

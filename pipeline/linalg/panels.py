@@ -10,7 +10,9 @@ import numpy as np
 from pipeline.core.boxes import Axis, Box, Grid
 from pipeline.core.buffers import buffer
 from pipeline.core.location import Location
+from pipeline.kernels.cuda.card import using_card
 from pipeline.labels.layout import Layout
+from pipeline.linalg.card_keeping import CallsOnCard, KeptOnCard
 from pipeline.runtime import jobs
 from pipeline.runtime.copying import Copy
 from pipeline.runtime.jobs import Block, Part, Scan
@@ -27,6 +29,8 @@ class Panels:
     layout: Layout
     wide: bool  # the long side is the features
     packed: bool = False  # genotypes are read as they are stored
+    on_card: bool = False  # they are kept in a GPU's memory
+    joined_lines: int = 0  # if given, a pass is one task, whose dense panels have so many lines
 
     @cached_property
     def short(self) -> int:
@@ -42,6 +46,8 @@ class Panels:
 
     def _lines(self, field: Field) -> float:
         """How many lines of the long side make a block."""
+        if self.joined_lines and not self.sparse:
+            return self.joined_lines
         line_bytes = self.short * field.cell_bytes if self.wide else self.layout.nbytes / self.long
         # Genotypes shrink once they are packed, so fewer and larger blocks pay.
         size = jobs.block_bytes(self.layout.nbytes * (3 if self.wide and field.dtype == np.int8 else 1))
@@ -66,7 +72,8 @@ class Panels:
     @cached_property
     def scan(self) -> Scan:
         parts = tuple(Part(f, self._spanning(f, grid)) for f, grid in zip(self.layout.fields, self.grids, strict=True))
-        return Scan(parts, None if self.wide else (self.layout.sample_dims, self.grids[0]), self.packed)
+        shared = None if self.wide else (self.layout.sample_dims, self.grids[0])
+        return Scan(parts, shared, self.packed, at_once=bool(self.joined_lines))
 
     @cached_property
     def lines(self) -> int:
@@ -109,18 +116,30 @@ class Panels:
             from scipy.sparse import hstack
 
             return hstack(parts, format="csr")
+        if not isinstance(parts[0], np.ndarray) and not hasattr(parts[0], "toarray"):  # NumPy hands these to CuPy
+            return np.concatenate(parts, axis=1)
         parts = [part.toarray() if hasattr(part, "toarray") else part for part in parts]
         return np.concatenate(parts, axis=1, out=buffer("panel", (len(parts[0]), self.short), self.layout.dtype))
 
     @property
-    def can_stay_packed(self) -> bool:
+    def holds_calls(self) -> bool:
+        """Whether it can be read as PackedCalls."""
         field, *others = self.layout.fields
-        return self.wide and not others and field.reader.is_packed and self.layout.sample_dims == (genotypes.SAMPLE,)
+        return not others and field.reader.is_packed and self.layout.sample_dims == (genotypes.SAMPLE,)
+
+    @property
+    def can_stay_packed(self) -> bool:
+        return self.wide and self.holds_calls
 
     @property
     def can_keep(self) -> bool:
         """A Dask array's blocks come through its graph, and its owner can persist it."""
         return not any(isinstance(field.reader, DaskReader) for field in self.layout.fields)
+
+    @property
+    def can_keep_on_card(self) -> bool:
+        """Sparse variables are joined on the host."""
+        return self.can_keep and (self.can_restage or len(self.layout.fields) == 1)
 
     @property
     def can_restage(self) -> bool:
@@ -157,17 +176,21 @@ class Panels:
         spools = [field.reader for field in self.restaged(folder).layout.fields if isinstance(field.reader, Spool)]
         return Copy(list(zip(self.layout.fields, spools, strict=True)), encodes=False)
 
-    def kept(self, restaged: bool) -> "Panels":
+    def kept(self, restaged: bool, on_card: bool) -> "Panels":
         """The same matrix, read from memory, in the panels that it would otherwise have. `keep` fills it."""
-        fields = self.layout.fields
-        kept = tuple(replace(f, chunks=self._recut(f) if restaged else f.chunks, reader=Kept()) for f in fields)
-        return Panels(replace(self.layout, fields=kept), self.wide)
+        fields, kind = self.layout.fields, (CallsOnCard if self.holds_calls else KeptOnCard) if on_card else Kept
+        kept = tuple(replace(f, chunks=self._recut(f) if restaged else f.chunks, reader=kind()) for f in fields)
+        return Panels(replace(self.layout, fields=kept), self.wide, on_card=on_card)
 
     def keeping(self, kept: "Panels") -> Keeping:
-        return Keeping(self.restaging_scan if self.can_restage else self.scan, kept.layout.fields)
+        scan = self.restaging_scan if self.can_restage else self.scan
+        job = Keeping(Panels(self.layout, True, packed=True).scan if kept.holds_calls else scan, kept.layout.fields)
+        if kept.on_card:
+            job.around = using_card
+        return job
 
-    def keep(self, restaged: bool, runtime: Runtime) -> "Panels":
-        kept = self.kept(restaged)
+    def keep(self, restaged: bool, on_card: bool, runtime: Runtime) -> "Panels":
+        kept = self.kept(restaged, on_card)
         runtime.run(self.keeping(kept).allocate(), "Reading", None)
         return kept
 

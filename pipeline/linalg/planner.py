@@ -1,7 +1,7 @@
 """Chooses the route of a fit, from shapes, chunks and a budget. Nothing here reads data or lists chunks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from pipeline.core import memory
 from pipeline.core.memory import PROCESS_BYTES, Budget, format_bytes
 from pipeline.errors import InputError, SettingsError
 from pipeline.kernels import cpu
+from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.linalg.routes import Problem, Route, Way, doubt_of
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
@@ -19,6 +20,7 @@ SINGLE_FROM_FLOPS = 2e9  # below this float64 is as quick, and never needs a sec
 _NARROW = 32  # with a shorter side, reading takes far longer than products in either precision
 COMPILED_FROM_BYTES = 30_000_000  # below this, compiled kernels cannot make up for the time to load them
 _CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
+_PATIENCE_SECONDS = 30  # of one core; so much longer is no reason to drop a run's checkpoints
 
 
 def choose(problem: Problem, budget: Budget) -> Route:
@@ -44,6 +46,15 @@ def choose(problem: Problem, budget: Budget) -> Route:
         cause = _cause(route, _candidates(problem, budget), budget)
         raise memory.refusal(route.least_memory(budget), budget, "This fit", cause)
     return route
+
+
+def resuming(best: Route, budget: Budget, was_begun: Callable[[Route], bool]) -> Route:
+    """The route that an earlier run began, on whichever device and limit, unless it is now far slower than the best."""
+    problem = best.problem
+    solvers = (name for name in SOLVERS if problem.solver in ("auto", name))
+    routes = (each for name in solvers for each in _routes(problem, name, budget))
+    begun = [each for each in routes if was_begun(each) and each.threads(budget) and not each.lacks_scratch]
+    return _cheapest(begun) if begun and _cheapest(begun).seconds < 2 * best.seconds + _PATIENCE_SECONDS else best
 
 
 def passed_over(route: Route, budget: Budget) -> dict[str, str]:
@@ -73,8 +84,10 @@ def check_modes(modes: int, samples: int, features: int) -> None:
 def _costs(problem: Problem, solver: str, stored: Panels, compiled: bool) -> tuple[np.dtype[Any], list[Cost]]:
     """The precision of the first attempt, and the solver's ways to run."""
     layout, open_ended = stored.layout, isinstance(problem.target.n_components, float)
+    compiled &= not problem.card
     single = (
         not SOLVERS[solver].most_precise
+        and not problem.card
         and np.result_type(layout.dtype, np.float32) == np.float32
         and problem.target.tolerance >= 5e-7
         and not problem.updatable  # moments cannot be made more precise once their samples are gone
@@ -82,10 +95,11 @@ def _costs(problem: Problem, solver: str, stored: Panels, compiled: bool) -> tup
         and stored.long * max(0, stored.short**2 - _NARROW**2) >= SINGLE_FROM_FLOPS
     )
     dtype = np.dtype(np.float32 if single else np.float64)
-    sparse = stored.sparse and problem.recipe.keeps_sparse
+    sparse = stored.sparse and problem.recipe.keeps_sparse and not problem.card
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
     rough = compiled and single and "avx2" in cpu.features()
-    shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
+    long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
+    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
     return dtype, SOLVERS[solver].costs(shape)
 
 
@@ -132,15 +146,18 @@ def _candidates(problem: Problem, budget: Budget) -> dict[str, Route]:
 
 
 def _candidate(problem: Problem, solver: str, budget: Budget) -> Route | None:
-    routes = [route for stored in _sides(problem, solver) for route in _ways(problem, solver, stored, budget)]
-    routes = [route for route in routes if route.cost.kernel.is_complete or not problem.updatable]
-    return _fitting_or_smallest(routes, budget) if routes else None
+    return _fitting_or_smallest(routes, budget) if (routes := _routes(problem, solver, budget)) else None
+
+
+def _routes(problem: Problem, solver: str, budget: Budget) -> list[Route]:
+    routes = (route for stored in _sides(problem, solver) for route in _ways(problem, solver, stored, budget))
+    return [route for route in routes if route.cost.kernel.is_complete or not problem.updatable]
 
 
 def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iterator[Route]:
     size = stored.layout.nbytes
     starts = [plain := best_way(problem, solver, stored, Way(), budget)]
-    if problem.data.layout.nbytes >= COMPILED_FROM_BYTES:
+    if problem.data.layout.nbytes >= COMPILED_FROM_BYTES and (not problem.card or plain.filters):
         fast = best_way(problem, solver, stored, Way(compiled=True), budget)
         threads = fast.threads(budget), plain.threads(budget)
         # Under a tight limit, the compiler's memory may cost more threads than its kernels make up for.
@@ -149,11 +166,15 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
     for as_stored in starts:
         yield as_stored
         compiled = as_stored.way.compiled
-        if as_stored.matrix.panels.packed:  # nothing is cheaper to read again
-            continue
         # Restaging also pays where it spares decoding the same chunks many times.
         cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
         restaged = stored.gains_from_restaging or (cached and stored.can_restage)
+        if as_stored.matrix.panels.packed and stored.wide:  # nothing is cheaper to read again
+            restaged = False
+        if problem.card and not budget.workers and stored.can_keep_on_card and (restaged or as_stored.sweeps > 1):
+            yield best_way(problem, solver, stored, Way(restaged, True, compiled, on_card=True), budget)
+        if as_stored.matrix.panels.packed and not restaged:
+            continue
         may_keep = stored.can_keep and size <= problem.spare_bytes and (restaged or as_stored.reads_for_long)
         kept = may_keep and best_way(problem, solver, stored, Way(restaged, True, compiled), budget)
         if kept and kept.threads(budget) >= max(1, as_stored.threads(budget)):
@@ -182,6 +203,8 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
+    if not other.threads(budget) and other.least_memory(budget) <= budget.memory_bytes:
+        return "needs more memory than the GPU has"
     if not other.threads(budget):
         return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
     if other.lacks_scratch and not chosen.lacks_scratch:

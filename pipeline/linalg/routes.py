@@ -9,10 +9,11 @@ import numpy as np
 
 from pipeline.core import memory
 from pipeline.core.location import Location
-from pipeline.core.memory import Budget, Footprint
+from pipeline.core.memory import Budget, Card, Footprint
 from pipeline.kernels.device import COMPILER_BYTES
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
+from pipeline.linalg import card_costs
 from pipeline.linalg.factors import writing_footprint
 from pipeline.linalg.matrix import Matrix
 from pipeline.linalg.panels import Panels
@@ -43,6 +44,11 @@ _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
 
 
+def attempt_name(round_name: str, solver: str, dtype: np.dtype[Any]) -> str:
+    """What the names of its checkpoints start with."""
+    return f"{round_name}-{solver}-{dtype}"
+
+
 def doubt_of(cost: Cost) -> float:
     return _ITERATION_DOUBT if cost.kernel.width else 1
 
@@ -66,6 +72,7 @@ class Problem:
     screening: Screening | None = None
     settings: Mathematics = Mathematics()  # noqa: RUF009 - it is frozen
     picked: Picked | None = None  # what tall passes read, if not all the features
+    card: Card | None = None
 
     @cached_property
     def screenings(self) -> tuple[Screening | None, ...]:
@@ -103,6 +110,7 @@ class Way(NamedTuple):
     restaged: bool = False  # the input is first cut anew, into panels of a block's size
     kept: bool = False  # it is decoded once and held in memory, and so needs no copy in scratch
     compiled: bool = False
+    on_card: bool = False  # it is kept in the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -131,16 +139,17 @@ class Route:
         return bool(is_narrow and is_long and size <= problem.cache_bytes and problem.scratch_fits(2 * size))
 
     def matrix_of(self, panels: Panels) -> Matrix:
-        problem, compiled = self.problem, self.way.compiled
-        panels = replace(panels, packed=compiled and panels.can_stay_packed and problem.recipe.keeps_packed)
+        problem, compiled = self.problem, self.way.compiled and not self.problem.card
+        stays_packed = compiled and panels.can_stay_packed and problem.recipe.keeps_packed
+        panels = replace(panels, packed=panels.holds_calls if problem.card else stays_packed)
         kind = WideMatrix if panels.wide else TallMatrix
         data = problem.picked if problem.picked and not panels.wide else problem.data
-        return kind(data, panels, problem.recipe, problem.weights, self.dtype, compiled)
+        return kind(data, panels, problem.recipe, problem.weights, self.dtype, compiled, problem.card)
 
     def stage(self, folder: Location, runtime: Runtime) -> Panels:
         """Make the copy that it needs, if any."""
         if self.way.kept:
-            return self.stored.keep(self.way.restaged, runtime)
+            return self.stored.keep(self.way.restaged, self.way.on_card, runtime)
         if self.stashes:
             return Panels(stashed(self.stored.layout, folder), wide=False)
         return self.stored.restage(folder, runtime) if self.restaged else self.stored
@@ -149,7 +158,7 @@ class Route:
     def matrix(self) -> Matrix:
         """Used only to size the passes."""
         if self.way.kept:
-            return self.matrix_of(self.stored.kept(self.way.restaged))
+            return self.matrix_of(self.stored.kept(self.way.restaged, self.way.on_card))
         return self.matrix_of(self.stored.restaged(self.problem.scratch) if self.restaged else self.stored)
 
     @cached_property
@@ -164,6 +173,11 @@ class Route:
     @cached_property
     def survey(self) -> Survey:
         return Survey.of(self.problem.data, self.problem.settings, not self.stored.wide, self.way.compiled)
+
+    @property
+    def filters(self) -> bool:
+        """Whether reads come before those of its matrix. They run on the CPU."""
+        return bool(self.screening or self.survey.passes)
 
     @cached_property
     def _closing(self) -> tuple[list[Job[Any]], int, int]:
@@ -192,23 +206,28 @@ class Route:
     @cached_property
     def seconds(self) -> float:
         """On one core. Workers do not enter, so a rerun with more or fewer picks the same route."""
-        panels, kernel = self.matrix.panels, self.cost.kernel
+        panels, kernel, card = self.matrix.panels, self.cost.kernel, self.problem.card
         cells = panels.long * panels.short
-        if panels.sparse:  # a kernel that takes no sparse tiles needs them filled in first
+        if panels.sparse and not card:  # a kernel that takes no sparse tiles needs them filled in first
             cells = panels.scan.nbytes // 4 if self.matrix.tiling(kernel).takes_sparse else 4 * cells
         reading = self.sweeps * panels.scan.read_seconds
         if self.stashes:
             reading = panels.scan.read_seconds + self.sweeps * panels.scan.nbytes * _SCRATCH_SECONDS[True][0]
         preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
+        if card:
+            preparing = card_costs.CELL_SECONDS
+            reading += self.sweeps * card_costs.sending_seconds(panels) * (not self.way.on_card)
         seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
-        if self.way.kept:
+        if self.way.kept and not self.way.on_card:
             seconds += self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
             seconds += self._restaging_seconds
-        if self.stored.gains_from_restaging:  # a few huge panels leave threads idle
+        if self.stored.gains_from_restaging and not self.way.on_card:  # a few huge panels leave threads idle
             seconds *= 1 + 1 / panels.scan.count
         seconds *= doubt_of(self.cost)
-        seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * self.way.kept
+        if self.way.on_card:
+            seconds += self.stored.keeping(panels).scan.read_seconds + card_costs.sending_seconds(panels)
+        seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * (self.way.kept and not self.way.on_card)
         seconds += sum(job.scan.read_seconds for job in self.survey.passes)
         return seconds + (self.screening.seconds if self.screening else 0)
 
@@ -235,10 +254,14 @@ class Route:
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         design = self.problem.recipe.design
         resident = readers + self.problem.data.layout.n_samples * (design.sample_bytes if design else 0)
-        resident += COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.kept
+        resident += COMPILER_BYTES * self.way.compiled
+        resident += self.stored.layout.nbytes * (self.way.kept and not self.way.on_card)
         resident += 3 * self.stored.layout.n_features * bool(self.screening)
         resident += 16 * self.stored.layout.n_samples * any(job.measures for job in self.survey.passes)
-        return [replace(each, resident=resident) for each in footprints]
+        footprints = [replace(each, resident=resident) for each in footprints]
+        if not self.problem.card:
+            return footprints
+        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels)
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -266,7 +289,7 @@ class Route:
 
     @property
     def segments(self) -> int:
-        return self.matrix.panels.scan.segment_count(self.passes[-1].partial_bytes)
+        return self.passes[-1].scan.segment_count(self.passes[-1].partial_bytes)
 
     @property
     def scratch_bytes(self) -> int:
@@ -277,6 +300,18 @@ class Route:
     @cached_property
     def lacks_scratch(self) -> bool:
         return self.restaged and not self.problem.scratch_fits(self.scratch_bytes)
+
+    @property
+    def cut(self) -> str:
+        """Routes that agree in this can go on from each other's checkpoints."""
+        return f"{self.solver} {self.stored.wide} {self.way.restaged} {self.problem.data.source.selection}"
+
+    def as_begun(self, checkpoints: set[str]) -> "Route":
+        """A GPU and a CPU may start in different precisions. Each goes on in the one that the other began."""
+        for dtype in (self.dtype, np.dtype(np.float64), np.dtype(np.float32)):
+            if any(name.startswith(attempt_name("0", self.solver, dtype)) for name in checkpoints):
+                return self if dtype == self.dtype else replace(self, dtype=dtype)
+        return self
 
     def least_memory(self, budget: Budget) -> int:
         return memory.peak(self.footprints, 1, budget)

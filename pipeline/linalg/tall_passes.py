@@ -26,8 +26,7 @@ def _tiles(tiling: Tiling, blocks: list[Block], steps: int) -> Iterator[tuple[sl
     for run, tile in tiling.cut(blocks, Window.of(panels.layout, recipe.design, panels.long_box(blocks[0]))):
         live = ~tile.gaps.without_columns(ignored).empty_rows(len(tile.live))
         if recipe.missing == "drop" and tiling.live is not None:
-            holes = tile.gaps.holes(tiling.live, live)
-            live = live if holes is None else live & ~holes.any(axis=1)
+            live &= ~tile.gaps.rows_with_holes(tiling.live, live)
         tile.keep_rows(live)
         recipe.apply(tile, tiling.known)
         yield run, tile

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.core.memory import Card
 from pipeline.kernels.cutting import cached_tile_length, cut, narrow_tile_length, tile_length
 from pipeline.kernels.device import MOST_NARROW, STRIP, Device, device_of
 from pipeline.kernels.tile import Tile, Window
+from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.prepare.recipe import Recipe
 from pipeline.prepare.step import Known
@@ -27,9 +29,14 @@ class Tiling:
     takes_sparse: bool = True
     compiled: bool = False
     whole: bool = False  # an earlier pass found a good value in every cell
+    card: Card | None = None
 
     @property
     def device(self) -> Device:
+        if self.card:
+            from pipeline.kernels.cuda.device import CudaDevice
+
+            return CudaDevice()
         return device_of(self.compiled, self.lines())
 
     def lines(self, itemsize: int | None = None) -> int:
@@ -40,6 +47,8 @@ class Tiling:
             lines = cached_tile_length(self.panels.short, self.square)
         elif self.compiled and itemsize == 8 and self.panels.short <= MOST_NARROW and not self.panels.wide:
             lines = narrow_tile_length(self.panels.short)
+        elif self.card and self.recipe.missing != "iterate":  # whose tiles visit the host
+            lines = card_costs.tile_length(self.panels.short, self.card)
         return min(self.panels.lines, lines)
 
     @property
@@ -66,6 +75,11 @@ class Tiling:
 
     def _cut(self, blocks: list[Block], window: Window) -> Iterator[tuple[slice, Tile]]:
         matrix, device = self.panels.as_matrix(blocks), self.device
+        if self.card:
+            from pipeline.kernels.cuda.blocks import cut as cut_on_card
+
+            by_rows, genotypes = not self.panels.wide, self.recipe.genotypes
+            return cut_on_card(matrix, window, self.lines(), by_rows=by_rows, genotypes=genotypes, whole=self.whole)
         if self.packs and (tile := device.packed_tile(matrix, window)):
             return iter([(slice(0, len(tile.gaps.columns)), tile)])
         sizes = None if self.panels.wide else self.recipe.sizes_if_whole(matrix, self.dtype)
@@ -84,6 +98,10 @@ class Tiling:
     def work_bytes(self, width: int = 0) -> int:
         """Of one fold whose tiles are multiplied by `width` columns. It holds for a later attempt in float64 too."""
         panels, short, lines = self.panels, self.panels.short, self.lines()
+        if self.card and self.recipe.missing != "iterate":  # only numbers for each row and column reach the host
+            rows, columns = (short, lines) if panels.wide else (lines, short)
+            steps = self.recipe.work_bytes(rows, 0) + self.recipe.work_bytes(0, columns)
+            return panels.copy_bytes * (not panels.on_card) + steps + 16 * lines * width + 8 * 24 * (lines + short)
         cells, converted = short * lines, self.recipe.tile_dtype(self.dtype) != self.dtype
         values = max(8 * short * self.lines(8), cells * self.dtype.itemsize) + 4 * cells * converted
         masks, taken = 3 * cells, cells * panels.layout.dtype.itemsize * (panels.wide + panels.sparse)

@@ -31,15 +31,17 @@ class WideMatrix(Matrix):
 
     def _balancing(self) -> VariancePass:
         measuring = self.recipe.first(self.recipe.place_of(STD) + 1)
-        return VariancePass(self.panels.scan, replace(self.tiling(Squares()), recipe=measuring), self.weights)
+        tiling = replace(self.tiling(Squares(), sums=True), recipe=measuring)
+        return VariancePass(self.summing.scan, tiling, self.weights)
 
     def _counting(self) -> SumPass[Array]:
         centring = replace(self.recipe.first(self.recipe.place_of(MEAN) + 1), design=None)
-        return SumPass(self.panels.scan, replace(self.tiling(Squares()), recipe=centring), self.weights, Squares())
+        tiling = replace(self.tiling(Squares(), sums=True), recipe=centring)
+        return SumPass(self.summing.scan, tiling, self.weights, Squares())
 
     def _summing(self, kernel: Kernel[Total]) -> SumPass[Total]:
         with_squares = self.known.facts is None and bool(kernel.width)  # other totals hold them
-        return SumPass(self.panels.scan, self.tiling(kernel), self.weights, kernel, with_squares)
+        return SumPass(self.summing.scan, self.tiling(kernel, sums=True), self.weights, kernel, with_squares)
 
     def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
         balancing = [self._balancing()] if self._balances else []

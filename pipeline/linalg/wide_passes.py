@@ -136,7 +136,8 @@ class LoadingPass(Job[LoadingSum]):
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> LoadingSum:
         panels, recipe, modes = self.tiling.panels, self.tiling.recipe, self.table.modes
-        gram, scores = np.zeros((modes, modes)), np.zeros((len(self.basis), modes))
+        device = self.tiling.device
+        basis, gram, scores = device.put(self.basis), np.zeros((modes, modes)), device.zeros((len(self.basis), modes))
         pieces: list[tuple[int, Piece]] = []
         for number, (block,) in reads:
             random = np.random.default_rng([SPARE_SEED, number])
@@ -144,11 +145,11 @@ class LoadingPass(Job[LoadingSum]):
             rows.fill(np.nan)
             for tile, columns, known, _ in _tiles(self.tiling, self.weights, block, reporting=True):
                 values = tile.operand(self.tiling.dtype)
-                loadings = values.T @ self.basis
+                loadings = values.T @ basis
                 if missing := modes - self.basis.shape[1]:
                     spare = random.standard_normal((len(columns), missing), self.basis.dtype)
                     loadings = np.hstack([loadings, spare * (self.too_few | (recipe.factor(known) != 0))[:, None]])
-                scores += values @ loadings
+                device.add_product(scores, values, loadings)
                 loadings = loadings.astype(float, copy=False)
                 gram += loadings.T @ loadings
                 numbers = {"components": loadings.T, **recipe.to_store(known)}
@@ -156,7 +157,7 @@ class LoadingPass(Job[LoadingSum]):
             pieces += [
                 (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
             ]
-        return LoadingSum(gram, scores, tuple(pieces))
+        return LoadingSum(gram, device.get(scores), tuple(pieces))
 
     def merge(self, first: LoadingSum, second: LoadingSum) -> LoadingSum:
         return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces)

@@ -130,5 +130,5 @@ class Fill(Step):
         return 40 * samples * features + WORK_BYTES
 
     def apply(self, tile: Tile, known: Known) -> None:
-        if known.get("fill") and isinstance(tile, DenseTile):  # a sparse tile has no gaps
-            known["fill"].apply(tile, self.later)
+        if fill := known.get("fill"):
+            tile.edit_densely(lambda dense: fill.apply(dense, self.later))

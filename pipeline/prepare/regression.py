@@ -14,6 +14,7 @@ from pipeline.core.boxes import Array, Grid
 from pipeline.core.names import ANOMALY_MEAN, BASELINE, MEAN, SLOPE, SLOPES
 from pipeline.core.records import record
 from pipeline.errors import InputError, PipelineWarning, listing
+from pipeline.kernels.dense import remove_fit
 from pipeline.kernels.tile import Tile
 from pipeline.labels.design import Design, Rows
 from pipeline.prepare.step import Known, Statistic, Step
@@ -36,22 +37,23 @@ class Sums(NamedTuple):
     gram: Array  # members × terms × terms
 
     @classmethod
-    def of(cls, rows: Rows, centred: Array, live: Array, gaps: Array | None = None) -> "Sums":
+    def of(cls, rows: Rows, centred: Any, live: Array, present: Any = None) -> "Sums":
+        """Where each feature has its own gaps, `present` is as `Tile.present` gives it."""
         summing, terms, width = _summing_matrix(rows, live), rows.terms * live[:, None], rows.terms.shape[1]
-        present = np.ones((len(live), 1)) if gaps is None else np.broadcast_to(~gaps, centred.shape).astype(float)
+        is_whole, present = present is None, np.ones((len(live), 1)) if present is None else present
         by_group = np.zeros((2 * rows.groups, width, present.shape[1]))
         cross = np.zeros((rows.members, width, centred.shape[1]))
         gram = np.zeros((rows.members, width, width, present.shape[1]))
-        if gaps is None:
+        if is_whole:
             by_group[..., 0] = summing @ terms
-        for term in range(0 if gaps is None else width):
+        for term in range(0 if is_whole else width):
             by_group[:, term] = summing.multiply(terms[:, term]) @ present
         for member, own in rows.by_member() if width else ():
             some = terms[own]
             cross[member] = some.T @ centred[own]
-            if gaps is None:
+            if is_whole:
                 gram[member, ..., 0] = some.T @ some
-            for term in range(0 if gaps is None else width):
+            for term in range(0 if is_whole else width):
                 gram[member, term] = (some.T * some[:, term]) @ present[own]
         return cls(summing @ centred, summing @ present, by_group, cross, gram)
 
@@ -75,14 +77,6 @@ def _summing_matrix(rows: Rows, live: Array) -> Any:
     return csr_array((weights, (lines, samples)), shape=(2 * rows.groups, len(live)))
 
 
-def remove(rows: Rows, values: Array, level: Array, slope: Any) -> None:
-    values -= level[rows.group] if len(level) > 1 else level
-    if np.any(slope):
-        slopes = np.reshape(slope, (rows.members, -1, values.shape[1]))
-        for member, own in rows.by_member():
-            values[own] -= np.dot(rows.terms[own], slopes[member])
-
-
 def residuals(design: Design, rows: Rows, values: Array) -> Array:
     """Samples × features less their own regression. NaN is a gap, and stays one."""
     gaps = np.isnan(values)
@@ -90,8 +84,8 @@ def residuals(design: Design, rows: Rows, values: Array) -> Array:
     left -= left.sum(axis=0) / np.maximum((~gaps).sum(axis=0), 1)
     left[gaps], live = 0, np.asarray(~gaps.all(axis=1))
     is_gappy = (gaps[live] & ~gaps.all(axis=0)).any()
-    fit = solve(design, Sums.of(rows, left, live, gaps if is_gappy else None))
-    remove(rows, left, fit.level, fit.slope)
+    fit = solve(design, Sums.of(rows, left, live, 1.0 - gaps if is_gappy else None))
+    remove_fit(rows, left, fit.level, fit.slope)
     left[gaps] = np.nan
     return left
 
@@ -190,8 +184,8 @@ class Regression(Step):
 
     def sums(self, tile: Tile) -> Sums:
         assert tile.window.rows is not None
-        gappy = self.around_gaps and tile.gaps.mask.any()
-        return Sums.of(tile.window.rows, tile.values, tile.live, tile.gaps.mask if gappy else None)
+        gappy = self.around_gaps and tile.gaps.any()
+        return Sums.of(tile.window.rows, tile.values, tile.live, tile.present() if gappy else None)
 
     def learn(self, known: Known, statistic: Sums) -> Known:
         level, slope, anomaly_mean = solve(self.design, statistic)
@@ -211,12 +205,8 @@ class Regression(Step):
         return level
 
     def apply(self, tile: Tile, known: Known) -> None:
-        assert tile.window.rows is not None
-        remove(tile.window.rows, tile.values, self._level(known), known.get(self.slope_name, 0))
-        if self.around_gaps:
-            tile.gaps.clear(tile.values)
-        tile.values[~tile.live] = 0
+        tile.subtract_fit(self._level(known), known.get(self.slope_name, 0), clear_gaps=self.around_gaps)
 
     def invert(self, values: Array, rows: Rows | None, known: Known) -> None:
         assert rows is not None
-        remove(rows, values, -self._level(known), -known.get(self.slope_name, 0))
+        remove_fit(rows, values, -self._level(known), -known.get(self.slope_name, 0))

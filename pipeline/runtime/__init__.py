@@ -50,7 +50,7 @@ def open_runtime(resources: Resources) -> Iterator[Runtime]:
         with local_cluster(budget_for(resources)) as (own, workers):
             yield ClusterRuntime(own, None, workers)
         return
-    with _client(resources) as client:
+    with open_client(resources) as client:
         if client is None:
             yield ThreadRuntime(resources.memory_limit)
         else:
@@ -63,7 +63,7 @@ def budget_for(resources: Resources) -> Budget:
     """What `open_runtime` would offer. No process is started, and no worker is waited for."""
     if resources.workers:
         return Budget(int(resources.memory_limit or machine.memory_bytes() // resources.workers), 1, resources.workers)
-    with _client(resources) as client:
+    with open_client(resources) as client:
         if client is None:
             return ThreadRuntime(resources.memory_limit).budget
         from pipeline.runtime.connecting import budget_of, workers_of
@@ -73,7 +73,7 @@ def budget_for(resources: Resources) -> Budget:
         return replace(budget_of(client, resources.memory_limit), drives=bool(host.get()))
 
 
-def _client(resources: Resources) -> AbstractContextManager["Client | None"]:
+def open_client(resources: Resources) -> AbstractContextManager["Client | None"]:
     if given := host.get():
         return nullcontext(given.client)
     if not resources.scheduler and "distributed" not in sys.modules:  # so no Client can be active

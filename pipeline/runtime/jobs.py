@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -58,6 +59,7 @@ class Scan:
     parts: tuple[Part, ...]
     shared: tuple[tuple[str, ...], Grid] | None = None
     packed: bool = False  # its blocks are PackedCalls
+    at_once: bool = False  # a pass is so quick that it is one segment, and is not checkpointed
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -110,6 +112,8 @@ class Scan:
         return sum(field.nbytes * field.reader.cost.seconds_per_byte for field, _ in self.parts)
 
     def segment_count(self, partial_bytes: int) -> int:
+        if self.at_once:
+            return 1
         affordable = self.nbytes // (_INPUT_PER_PARTIAL * max(partial_bytes, 1))
         wanted = min(max(affordable, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
         return -(-self.count // max(1, self.count // wanted, -(-self.count // _MOST_SEGMENTS)))
@@ -127,6 +131,7 @@ class Job(ABC, Generic[Partial]):
     work_bytes: int = 0  # that one fold needs beside its reads and its partial
     shared_bytes: int = 0  # of the job itself
     some: slice = slice(None)  # of the segments; the others are not read
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext  # each fold and its reads
 
     def segments(self) -> list[range]:
         return self.scan.segments(self.partial_bytes)[self.some]

@@ -24,27 +24,39 @@ class Kept(Reader):
         self.array: Array = np.empty(0)
         self.blocks: dict[tuple[int, ...], Any] = {}
 
+    def allocate(self, field: Field) -> None:
+        if field.density is None:
+            self.array = pages(field.nbytes)[: field.nbytes].view(field.dtype).reshape(field.shape)
+
+    def fill(self, reader: Reader, index: Index, out: Array) -> None:
+        """Where it can, it reads straight into its array."""
+        if not self.array.size:
+            self.blocks[corner(index)] = reader.read(index, out)
+            return
+        place = self.array[index]
+        if (values := reader.read(index, place if place.flags.c_contiguous else out)) is not place:
+            place[...] = values
+
+    def fill_packed(self, reader: Reader, index: Index) -> None:
+        raise NotImplementedError
+
     def read(self, index: Index, out: Array) -> Any:
-        return self.blocks[_corner(index)] if self.blocks else self.array[outer_index(index)]
+        return self.blocks[corner(index)] if self.blocks else self.array[outer_index(index)]
 
 
-def _corner(box: Any) -> tuple[int, ...]:
+def corner(box: Any) -> tuple[int, ...]:
     return tuple(run.start for run in box)
 
 
 class _Filling(Reader):
-    """Reads for `Kept`, and where it can, straight into its array."""
-
     def __init__(self, field: Field, kept: Kept) -> None:
-        self.reader, self.kept, self.cost, self.is_dense = field.reader, kept, field.reader.cost, field.density is None
+        self.reader, self.kept, self.cost = field.reader, kept, field.reader.cost
 
     def read(self, index: Index, out: Array) -> Any:
-        if not self.is_dense:
-            self.kept.blocks[_corner(index)] = self.reader.read(index, out)
-            return
-        place = self.kept.array[index]
-        if (values := self.reader.read(index, place if place.flags.c_contiguous else out)) is not place:
-            place[...] = values
+        self.kept.fill(self.reader, index, out)
+
+    def read_packed(self, index: Index) -> Any:
+        self.kept.fill_packed(self.reader, index)
 
 
 class Keeping(Job[None]):
@@ -57,9 +69,9 @@ class Keeping(Job[None]):
         self.scan = replace(scan, parts=parts)
 
     def allocate(self) -> "Keeping":
-        for (field, _), kept in zip(self.scan.parts, self.readers, strict=True):
-            if field.density is None:
-                kept.array = pages(field.nbytes)[: field.nbytes].view(field.dtype).reshape(field.shape)
+        with self.around():
+            for (field, _), kept in zip(self.scan.parts, self.readers, strict=True):
+                kept.allocate(field)
         return self
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> None:

@@ -26,7 +26,7 @@ class Runtime(ABC):
 
     def run(self, job: Job[Partial], title: str, name: str | None) -> Partial:
         """Fold every segment and merge the partials. They are checkpointed under `name`, which no other pass has."""
-        checkpoints = Checkpoints() if name is None else self.checkpoints.within("segments").within(name)
+        checkpoints = self._segments.within(name) if name and not job.scan.at_once else Checkpoints()
         if saved := 0 if self.is_fresh else count_saved(checkpoints):
             total = len(job.segments())
             log.info("%s: resuming with %d of %d segments done", title, saved, total)
@@ -52,7 +52,15 @@ class Runtime(ABC):
         self.check_lock()
         self.checkpoints.save(name, value)
         self._saved.add(name)
-        self.checkpoints.within("segments").clear()
+        self._segments.clear()
+
+    @property
+    def _segments(self) -> Checkpoints:
+        return self.checkpoints.within("segments")
+
+    def begun(self) -> set[str]:
+        """The names of the values and passes that an earlier run has left checkpoints of."""
+        return set() if self.is_fresh else self.checkpoints.names() | self._segments.names()
 
     @abstractmethod
     def _execute(self, job: Job[Any], title: str, checkpoints: Checkpoints, saved: int) -> Any: ...

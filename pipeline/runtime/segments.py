@@ -16,7 +16,7 @@ from pipeline.core.boxes import shape_of
 from pipeline.core.buffers import buffer, hold_buffers
 from pipeline.core.location import storage_errors
 from pipeline.errors import PipelineWarning
-from pipeline.runtime.jobs import Block, Job, Part, Scan
+from pipeline.runtime.jobs import Block, Job, Part
 from pipeline.runtime.machine import touch_blas_workspace
 from pipeline.sources.arrays import DaskReader, NumpyReader
 from pipeline.store.checkpoints import Checkpoints
@@ -50,10 +50,11 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
         touch_blas_workspace()
         start = time.monotonic()
         # NumPy's warnings are off because the jobs look for NaN and overflow, and report them with their labels.
-        with np.errstate(all="ignore"), closing(_reads(work.job.scan, segment, supplied, check)) as reads:
-            partial = work.job.fold(reads)
+        job = work.job
+        with np.errstate(all="ignore"), job.around(), closing(_reads(job, segment, supplied, check)) as reads:
+            partial = job.fold(reads)
         check()
-        if _worth_saving(work.job, time.monotonic() - start):
+        if _worth_saving(job, time.monotonic() - start):
             work.checkpoints.save(name, partial)
         return partial
 
@@ -83,7 +84,9 @@ def merge_partials(work: Work, first: Any, second: Any, in_place: bool = False) 
         return (work.job.absorb if in_place else work.job.merge)(first, second)
 
 
-def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) -> Reads:
+def _reads(job: Job[Any], segment: range, supplied: Sequence[Any], check: Check) -> Reads:
+    scan = job.scan
+
     def read(number: int, slot: int = 0) -> tuple[int, list[Block]]:
         check()
         blocks, given = [], iter(supplied)
@@ -94,7 +97,7 @@ def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) ->
                 values: Any = np.asarray(next(given))
             elif scan.packed:
                 values = field.reader.read_packed(box)
-            elif field.density is None:
+            elif field.fills_out:
                 name = f"block {part if scan.shared else 0} {slot}"
                 values = field.read(box, buffer(name, shape_of(box), field.dtype))
             else:
@@ -105,10 +108,15 @@ def _reads(scan: Scan, segment: range, supplied: Sequence[Any], check: Check) ->
     if len(segment) == 1 or not scan.remote:
         yield from map(read, segment)
         return
+
+    def read_ahead(number: int) -> tuple[int, list[Block]]:
+        with job.around():
+            return read(number, number % 2)
+
     with ThreadPoolExecutor(1, initializer=hold_buffers) as ahead:  # fetches a block while the last is folded
-        pending = ahead.submit(read, segment[0], segment[0] % 2)
+        pending = ahead.submit(read_ahead, segment[0])
         for number in segment[1:]:
-            current, pending = pending.result(), ahead.submit(read, number, number % 2)
+            current, pending = pending.result(), ahead.submit(read_ahead, number)
             yield current
         yield pending.result()
 

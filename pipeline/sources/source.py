@@ -28,6 +28,7 @@ class ReadCost:
     edge_bytes: int = 0  # the part of `work_bytes` that only a partly read chunk needs, such as the array's last
     in_chunks: bool = False  # the field's chunks are stored apart, so each takes time however small it is
     seconds_per_packed_call: float = 5e-11  # of `read_packed`
+    on_card: bool = False  # its blocks lie in a GPU's memory, and take none of the host's
 
 
 class PackedCalls(NamedTuple):
@@ -134,13 +135,19 @@ class Field:
     def read_bytes(self, cells: int) -> int:
         """The memory that one thread needs to read a block of this many cells."""
         cost = self.reader.cost
+        cells *= not cost.on_card
         return math.ceil(cells * self.cell_bytes * (1 + cost.block_copies + cost.remote)) + cost.work_bytes
 
     def read(self, index: Index | None = None, out: Array | None = None) -> Any:
         index = whole(self.shape) if index is None else index
         if out is None:
-            out = np.empty(shape_of(index) if self.density is None else 0, self.dtype)
+            out = np.empty(shape_of(index) if self.fills_out else 0, self.dtype)
         return self.reader.read(index, out)
+
+    @property
+    def fills_out(self) -> bool:
+        """Whether its reader may use an array of the block's shape."""
+        return self.density is None and not self.reader.cost.on_card
 
     def variable(self) -> xr.Variable:
         """The field as an xarray variable, which reads only the part that is used."""

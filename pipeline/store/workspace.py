@@ -145,6 +145,10 @@ class Workspace:
         note = {"effort": self._effort, "route": self._route, "scratch": str(self.scratch_root)}
         (self._home / self.key / _EFFORT).write(json.dumps(note | {"boot": durability.boot()}).encode())
 
+    def was_begun(self, route: str | None = None) -> bool:
+        """Whether an earlier run began this work, by any route or by this one."""
+        return self._route is not None and (route is None or self._route == records.digest(route))
+
     def settle(self, route: str) -> None:
         """Record how the work is cut up. Another memory limit can change that, and old checkpoints then do not fit.
 
