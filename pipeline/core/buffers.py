@@ -29,6 +29,11 @@ def buffer(name: str, shape: Sequence[int], dtype: DTypeLike) -> Array:
     return held[name][:size].view(dtype).reshape(shape)
 
 
+def buffer_under(array: Array) -> Array | None:
+    """The bytes that this thread holds for reuse, if the array lies in some."""
+    return next((each for each in (getattr(_thread, "held", None) or {}).values() if each is array.base), None)
+
+
 def aligned(memory: Array, size: int) -> Array:
     """So many of these bytes, from the start of a cache line. A vector that straddles two loads at half the speed."""
     start: int = -memory.ctypes.data % CACHE_LINE

@@ -39,9 +39,8 @@ def with_card(footprints: list[Footprint], passes: list[Job[Any]], panels: Panel
     alone = max((_fold_bytes(job, panels) for job in passes if job.scan.at_once), default=0)
     kept = stored_bytes(panels) * panels.on_card
     task = max(task, 2 * panels.scan.block_bytes)  # the input may pass through a copy on its way to being kept
-    on_host = [
-        replace(f, resident=f.resident + _HOST_BYTES, task=f.task + PINNED_BYTES * bool(f.task)) for f in footprints
-    ]
+    pinned = PINNED_BYTES + panels.scan.block_bytes // 8  # pinning a block's buffer touches its headroom
+    on_host = [replace(f, resident=f.resident + _HOST_BYTES, task=f.task + pinned * bool(f.task)) for f in footprints]
     return [*(replace(each, card_task=task, card_shared=kept) for each in on_host), Footprint(card_shared=kept + alone)]
 
 

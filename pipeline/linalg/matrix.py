@@ -104,10 +104,10 @@ class Matrix(ABC):
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
         self.compiled, self.card = compiled, card
-        # The panels of a pass that only sums. With the input on a GPU, its time is in Python, for each tile and task.
-        self.summing = panels
+        # With the input on a GPU, a pass spends its time in Python, on each tile and task. So it takes few of both.
+        self.joined = panels
         if card and panels.on_card:
-            self.summing = replace(panels, joined_lines=card_costs.tile_length(panels.short, card))
+            self.joined = replace(panels, joined_lines=card_costs.tile_length(panels.short, card))
 
     def run_on(self, runtime: Runtime, output: Output, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
@@ -136,9 +136,9 @@ class Matrix(ABC):
         used = self.recipe.center * (1 + (self._degrees_used if regressed else 0))
         return max(0, min(samples - used, self.facts.n_active))
 
-    def tiling(self, kernel: Kernel[Any], known: Known | None = None, sums: bool = False) -> Tiling:
+    def tiling(self, kernel: Kernel[Any], known: Known | None = None, joined: bool = False) -> Tiling:
         live, known = self.known.census and self.live, {**(known or self.known.learnt or {}), "fill": self.known.fill}
-        panels = (self.summing if sums else self.panels).without_readers()
+        panels = (self.joined if joined else self.panels).without_readers()
         census = self.known.census
         whole = census is not None and self._earlier is None and bool((census.seen == panels.long).all())
         is_thin = self.compiled and all((field.density or 1) < kernel.sparse_below for field in panels.layout.fields)

@@ -1,5 +1,6 @@
 """All that a solver sees of the data: a matrix A of long × short, whether it is tall, wide or sparse."""
 
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from pipeline.core import records
 from pipeline.core.boxes import Array
 from pipeline.kernels.totals import Product, Scatter, ScatterSum, Triangle
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
+from pipeline.store.checkpoints import worth_saving
 
 State = TypeVar("State")
 
@@ -71,13 +73,15 @@ class Operator:
         return float((4 * UNIT_ROUNDOFF) ** 2 * (self.total + self._matrix.facts.removed))
 
     def iterate(self, state: State, step: Callable[[State], State], finished: Callable[[State], bool]) -> State:
-        """Run an iterative solver, whose state is checkpointed after each step."""
+        """Run an iterative solver, whose state is checkpointed after each step that is worth it."""
         matrix, name = self._matrix, f"{self._matrix.attempt}-state"
         if saved := matrix.runtime.checkpoints.load(name):
             state, matrix.known = saved.value
             del saved
+        saved_at = time.monotonic()
         while not finished(state):
             state = step(state)
-            if not finished(state):
+            if not finished(state) and worth_saving(records.nbytes(state), time.monotonic() - saved_at):
                 matrix.runtime.save(name, (state, matrix.known))
+                saved_at = time.monotonic()
         return state

@@ -62,10 +62,10 @@ class TallMatrix(Matrix):
     def _pass(self, learnt: int, kernel: Kernel[Any], known: Known) -> Any:
         """The next pass to run, once the first `learnt` steps have their statistics."""
         steps = min(learnt, len(self.recipe.head.steps))
-        step, tiling = self.recipe.steps[steps], self.tiling(kernel, known, sums=True)
+        step, tiling = self.recipe.steps[steps], self.tiling(kernel, known, joined=True)
         if isinstance(step, Regression):
-            return RegressionPass(self.summing.scan, tiling, steps, step)
-        return SumPass(self.summing.scan, tiling, steps, step.needs is Statistic.MEAN, kernel)
+            return RegressionPass(self.joined.scan, tiling, steps, step)
+        return SumPass(self.joined.scan, tiling, steps, step.needs is Statistic.MEAN, kernel)
 
     def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
         surveys = [0] * (self.recipe.missing == "drop") + self._surveys(kernel)

@@ -31,17 +31,17 @@ class WideMatrix(Matrix):
 
     def _balancing(self) -> VariancePass:
         measuring = self.recipe.first(self.recipe.place_of(STD) + 1)
-        tiling = replace(self.tiling(Squares(), sums=True), recipe=measuring)
-        return VariancePass(self.summing.scan, tiling, self.weights)
+        tiling = replace(self.tiling(Squares(), joined=True), recipe=measuring)
+        return VariancePass(self.joined.scan, tiling, self.weights)
 
     def _counting(self) -> SumPass[Array]:
         centring = replace(self.recipe.first(self.recipe.place_of(MEAN) + 1), design=None)
-        tiling = replace(self.tiling(Squares(), sums=True), recipe=centring)
-        return SumPass(self.summing.scan, tiling, self.weights, Squares())
+        tiling = replace(self.tiling(Squares(), joined=True), recipe=centring)
+        return SumPass(self.joined.scan, tiling, self.weights, Squares())
 
     def _summing(self, kernel: Kernel[Total]) -> SumPass[Total]:
         with_squares = self.known.facts is None and bool(kernel.width)  # other totals hold them
-        return SumPass(self.summing.scan, self.tiling(kernel, sums=True), self.weights, kernel, with_squares)
+        return SumPass(self.joined.scan, self.tiling(kernel, joined=True), self.weights, kernel, with_squares)
 
     def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
         balancing = [self._balancing()] if self._balances else []
@@ -91,13 +91,14 @@ class WideMatrix(Matrix):
 
     def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:
         basis = np.broadcast_to(0.0, (self.panels.short, table.modes))
-        job = LoadingPass(self.panels.scan, self.tiling(Squares()), self.weights, basis, table)
+        job = LoadingPass(self.joined.scan, self.tiling(Squares(), joined=True), self.weights, basis, table)
         return [job], 32 * basis.size, 8 * self.panels.long * table.height
 
-    def _loading(self, basis: Array, table: FeatureTable, name: str, too_few: bool = False) -> LoadingPass:
+    def _loading(self, basis: Array, table: FeatureTable, name: str, joined: bool = False) -> LoadingPass:
         """The loadings go to a buffer first, since their signs depend on all of them."""
-        job = LoadingPass(self.panels.scan, self.tiling(Squares()), self.weights, basis, table, too_few)
-        written = [Grid((Axis.regular(table.height, table.height), *grid.axes)) for grid in self.panels.grids]
+        panels, tiling = self.joined if joined else self.panels, self.tiling(Squares(), joined=joined)
+        job = LoadingPass(panels.scan, tiling, self.weights, basis, table, table.modes > self.facts.n_active)
+        written = [Grid((Axis.regular(table.height, table.height), *grid.axes)) for grid in panels.grids]
         job.sinks = [self._output.buffer(f"{name}-{i}", grid, table_grid(grid.shape)) for i, grid in enumerate(written)]
         return job
 
@@ -116,8 +117,11 @@ class WideMatrix(Matrix):
             block, summed = self.known.projected
             job, mixing = self._projecting(block), block.T @ basis
         else:
-            job = self._loading(basis.astype(self.dtype, order="C"), table, "table", modes.number > self.facts.n_active)
-            summed = self.once("loadings", lambda: self._run(job, "Components", "loadings"))
+            # Modes beyond the rank are drawn for each block, and must be the same in a rerun on another device.
+            lines = self.joined.joined_lines * (modes.number == len(modes.values))
+            cut = f"-{lines}" * bool(lines)
+            job = self._loading(basis.astype(self.dtype, order="C"), table, f"table{cut}", joined=bool(lines))
+            summed = self.once(f"loadings{cut}", lambda: self._run(job, "Components", "loadings"))
             mixing = np.eye(table.modes)
         layout, tables = self.panels.layout, []
         for i, (field, sink) in enumerate(zip(layout.fields, job.sinks, strict=True)):

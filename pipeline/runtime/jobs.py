@@ -139,6 +139,9 @@ class Job(ABC, Generic[Partial]):
     def footprint(self, client: int = 0) -> Footprint:
         """`client` is what the caller holds meanwhile."""
         task = self.scan.read_bytes + self.work_bytes
+        if self.scan.at_once:
+            shared = self.shared_bytes + task + 2 * self.partial_bytes
+            return Footprint(shared=shared, client=client, resident=self.scan.resident_bytes)
         return Footprint(
             task, self.partial_bytes, self.shared_bytes, client, self.scan.resident_bytes, self.scan.remote
         )

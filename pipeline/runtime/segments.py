@@ -19,14 +19,12 @@ from pipeline.errors import PipelineWarning
 from pipeline.runtime.jobs import Block, Job, Part
 from pipeline.runtime.machine import touch_blas_workspace
 from pipeline.sources.arrays import DaskReader, NumpyReader
-from pipeline.store.checkpoints import Checkpoints
+from pipeline.store.checkpoints import Checkpoints, worth_saving
 
 Graph = dict[Any, Any]
 Check = Callable[[], None]  # raises if the pass has been cancelled
 Reads = Generator[tuple[int, list[Block]], None, None]
 
-_ALWAYS_SAVED_BYTES = 4_000_000
-_FOLD_SECONDS_PER_BYTE = 25e-9  # 25 times as long as writing a byte takes
 _DAMAGED = "damaged"
 
 
@@ -54,7 +52,7 @@ def fold_segment(work: Work, segment: range, *supplied: Any) -> Any:
         with np.errstate(all="ignore"), job.around(), closing(_reads(job, segment, supplied, check)) as reads:
             partial = job.fold(reads)
         check()
-        if _worth_saving(job, time.monotonic() - start):
+        if worth_saving(job.partial_bytes, time.monotonic() - start):
             work.checkpoints.save(name, partial)
         return partial
 
@@ -71,12 +69,6 @@ def warn_of_damage(checkpoints: Checkpoints, title: str) -> None:
             f"Checkpoints in {checkpoints.folder} were damaged, so {count} of the segments of {title!r} ran again."
         )
         warnings.warn(message, PipelineWarning, stacklevel=2)
-
-
-def _worth_saving(job: Job[Any], fold_seconds: float) -> bool:
-    """Saving the large partials of a quick pass would cost more than a crash can."""
-    size = job.partial_bytes
-    return size <= _ALWAYS_SAVED_BYTES or fold_seconds >= size * _FOLD_SECONDS_PER_BYTE
 
 
 def merge_partials(work: Work, first: Any, second: Any, in_place: bool = False) -> Any:

@@ -9,6 +9,14 @@ from pipeline.core import records
 from pipeline.core.location import Location
 from pipeline.errors import PipelineWarning
 
+_ALWAYS_SAVED_BYTES = 4_000_000
+_WORK_SECONDS_PER_BYTE = 25e-9  # 25 times as long as writing a byte takes
+
+
+def worth_saving(size: int, work_seconds: float) -> bool:
+    """Saving the large outcome of quick work would cost more than a crash can."""
+    return size <= _ALWAYS_SAVED_BYTES or work_seconds >= size * _WORK_SECONDS_PER_BYTE
+
 
 class Saved(NamedTuple):
     value: Any

@@ -4,6 +4,7 @@ from typing import Any
 
 import cupy
 import numpy as np
+from cupy import cublas
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.cuda import sweeps
@@ -27,11 +28,12 @@ class _Squares(Summing[Array]):
 
 class _Scatter(Summing[ScatterSum]):
     def __init__(self, kernel: Scatter, size: int) -> None:
-        self._matrix, self._probe = cupy.zeros((size, size)), np.zeros((2, size))
+        self._matrix, self._probe = cupy.zeros((size, size), order="F"), np.zeros((2, size))
 
     def add(self, rows: Any) -> None:
         rows = on_card(rows)
-        add_product(self._matrix, rows.T, rows)
+        operation, matrix = ("T", rows) if rows.flags.f_contiguous else ("N", rows.T)
+        in_library(lambda: cublas.syrk(operation, matrix, self._matrix, beta=1.0, lower=True))
         if not self._probe.any():  # cuBLAS sums in longer runs than the host does, so even float64 is measured
             self._probe[:] = CudaMatrix(rows).sum_of_squares().get(), self._matrix.diagonal().get()
 
@@ -42,10 +44,10 @@ class _Scatter(Summing[ScatterSum]):
         packed = cupy.empty((half, size + 1 - odd))
         sweeps.each(
             "count below = column - 1 + odd;"
-            "entry = below >= row ? full[row * size + below] : full[(rows + row - odd) * size + rows + column];",
+            "entry = below >= row ? full[row * size + below] : full[(rows + column) * size + rows + row - odd];",
             packed,
             entry=packed,
-            full=Whole(self._matrix),
+            full=Whole(self._matrix.T),
             size=size,
             odd=odd,
         )

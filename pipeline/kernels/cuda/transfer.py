@@ -1,5 +1,6 @@
 """Copies from the host to the GPU. They run on a stream of their own, beside the arithmetic."""
 
+import weakref
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -8,9 +9,11 @@ import cupy
 import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
+from pipeline.core.buffers import buffer_under
 from pipeline.kernels.device import PINNED_BYTES
 
-_PIECE_BYTES = PINNED_BYTES // 2  # pinning memory is slow, so an array passes through two small buffers in turn
+_PIECE_BYTES = PINNED_BYTES // 2  # an array that is not pinned passes through two such buffers in turn
+_pinned: set[int] = set()
 
 
 @cache
@@ -51,10 +54,38 @@ def _is_by_columns(matrix: Array) -> bool:
 
 
 def _copy(array: Array, place: Any) -> None:
-    stream, cells = _copying(), _PIECE_BYTES // place.itemsize
+    stream = _copying()
     stream.wait_event(cupy.cuda.get_current_stream().record())  # queued arithmetic may still use what `place` held
+    if array.flags.c_contiguous and array.dtype == place.dtype and (buffer := buffer_under(array)) is not None:
+        _pin(buffer)
+        place.set(array, stream)
+        stream.record(_sleeping_event()).synchronize()
+    else:
+        _copy_in_pieces(array, place, stream)
+
+
+def _sleeping_event() -> Any:
+    """A thread that waits for it leaves its core to those that decode."""
+    return cupy.cuda.Event(block=True, disable_timing=True)
+
+
+def _pin(buffer: Array) -> None:
+    """For as long as it lasts. The GPU then fetches each block from where it was decoded."""
+    if (address := buffer.ctypes.data) not in _pinned:
+        cupy.cuda.runtime.hostRegister(address, buffer.nbytes, 0)
+        _pinned.add(address)
+        weakref.finalize(buffer, _unpin, address)
+
+
+def _unpin(address: int) -> None:
+    _pinned.remove(address)
+    cupy.cuda.runtime.hostUnregister(address)
+
+
+def _copy_in_pieces(array: Array, place: Any, stream: Any) -> None:
+    cells = _PIECE_BYTES // place.itemsize
     buffers = [np.frombuffer(cupy.cuda.alloc_pinned_memory(_PIECE_BYTES), place.dtype, cells) for _ in range(2)]
-    copied = [cupy.cuda.Event(block=True, disable_timing=True) for _ in buffers]
+    copied = [_sleeping_event() for _ in buffers]
     flat, start = place.reshape(-1), 0
     for number, piece in enumerate(_pieces(array, cells)):
         pinned, event = buffers[number % 2][: piece.size], copied[number % 2]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+from pipeline.core.buffers import buffer, hold_buffers
 from pipeline.kernels.cuda.card import using_card
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.device import Device
@@ -43,6 +44,22 @@ def test_any_array_arrives_unchanged(dtype, monkeypatch):
     for array in (whole, whole.T, whole[::-2, 5:19], whole[3:6, ::2].T, whole[:1], whole[:, :1]):
         np.testing.assert_array_equal(joined(tiles_of(array, 20)), array.astype(float))
     assert blocks.send(whole).nbytes == whole.size * min(whole.itemsize, 8)
+
+
+def test_a_reused_buffer_is_pinned_while_it_lasts():
+    hold_buffers()
+    try:
+        for rows in (300, 200, 900):
+            block = buffer("block", (rows, 1000), "f4")
+            block[...] = values = np.random.default_rng(rows).random(block.shape, "f4")
+            sent = blocks.send(block)
+            block.fill(0)
+            np.testing.assert_array_equal(sent.get(), values)
+            assert transfer._pinned == {block.ctypes.data}
+        del block
+    finally:
+        hold_buffers(False)
+    assert not transfer._pinned
 
 
 @pytest.mark.parametrize("by_rows", [True, False])
