@@ -61,11 +61,6 @@ def _flatten(value: Any) -> tuple[bytes, list[Array], bytes]:
     return header, arrays, checksum.digest()
 
 
-def nbytes(value: Any) -> int:
-    _outline(value, arrays := list[Array]())
-    return sum(array.nbytes for array in arrays)
-
-
 def digest(value: Any) -> str:
     return _flatten(value)[2].hex()
 

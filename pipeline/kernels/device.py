@@ -4,7 +4,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from pipeline.core.boxes import Array
+from pipeline.core.boxes import Array, even_slices
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.sparse import SparseTile
 from pipeline.kernels.tile import Tile, Window
@@ -15,6 +15,7 @@ MOST_NARROW = 16  # columns of a float64 tile, up to which the compiled products
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 PINNED_BYTES = 2**23  # of each thread that sends blocks to a GPU
+_ROWS_AT_ONCE = 4096  # of a product that is added to a total, so that its temporary stays in the cache
 
 
 class Summing(Generic[Total]):
@@ -44,18 +45,25 @@ class Device:
         return Summing(kernel, size)
 
     def put(self, matrix: Array) -> Any:
-        """For a matrix that many tiles are multiplied by."""
+        """As this device holds a large matrix, until `get`. Its `@` gives an array, as a tile's operand does."""
         return matrix
 
+    def get(self, held: Any) -> Array:
+        return np.asarray(held)
+
     def zeros(self, shape: tuple[int, int]) -> Any:
-        """A total for `add_product`, until `get` gives it as an array."""
         return np.zeros(shape)
 
-    def add_product(self, total: Any, operand: Any, other: Array) -> None:
-        total += operand @ other
+    def multiply(self, held: Any, other: Array) -> Any:
+        """The product is held too."""
+        return held @ other
 
-    def get(self, matrix: Any) -> Array:
-        return np.asarray(matrix)
+    def add_product(self, total: Any, operand: Any, other: Array) -> None:
+        if not isinstance(operand, np.ndarray):
+            total += operand @ other
+            return
+        for run in even_slices(len(total), _ROWS_AT_ONCE):
+            total[run] += operand[run] @ other
 
     def project(self, operand: Any, other: Array, offset: Array, out: Array, adds: bool = False) -> None:
         """Set `out` to `operand @ other + offset`, or add that to it."""
@@ -67,7 +75,11 @@ class Device:
             out[...] = product
 
 
-def device_of(compiled: bool, lines: int = LONGEST_SUM) -> Device:
+def device_of(compiled: bool, lines: int = LONGEST_SUM, on_card: bool = False) -> Device:
+    if on_card:
+        from pipeline.kernels.cuda.device import CudaDevice
+
+        return CudaDevice()
     if not compiled:
         return Device()
     from pipeline.kernels.compiled.device import CompiledDevice

@@ -11,7 +11,9 @@ from pipeline.linalg.panels import Panels
 from pipeline.runtime.jobs import Job
 
 SPEEDUP = 300  # of products, over the one core whose seconds the planner counts
-CELL_SECONDS = 3e-11  # of preparing one cell in one pass
+BASIS_RATE = 200e9  # flops a second of Krylov's own algebra, whose time goes to the copies around it
+CELL_SECONDS = 2e-11  # of preparing one cell in one pass
+STEP_SECONDS = 0.01  # of an iterative solver, however small the data
 _SENDING_SECONDS = 2e-10  # for a byte, most of it for the copy to pinned memory
 _HOST_BYTES = 900_000_000  # of CuPy and CUDA's libraries, in each process
 _CELL_BYTES = 40  # a tile as decoded, as prepared and as copied for a product, the one before it, and masks
@@ -33,11 +35,13 @@ def sending_seconds(panels: Panels) -> float:
     return stored_bytes(panels) * _SENDING_SECONDS
 
 
-def with_card(footprints: list[Footprint], passes: list[Job[Any]], panels: Panels) -> list[Footprint]:
-    """Adds what CUDA takes on the host, and what these passes and a kept input take on the card."""
+def with_card(
+    footprints: list[Footprint], passes: list[Job[Any]], panels: Panels, solver_bytes: int
+) -> list[Footprint]:
+    """Adds what CUDA takes on the host, and what these passes, the solver and a kept input take on the card."""
     task = max((_fold_bytes(job, panels) for job in passes if not job.scan.at_once), default=0)
     alone = max((_fold_bytes(job, panels) for job in passes if job.scan.at_once), default=0)
-    kept = stored_bytes(panels) * panels.on_card
+    kept = stored_bytes(panels) * panels.on_card + solver_bytes
     task = max(task, 2 * panels.scan.block_bytes)  # the input may pass through a copy on its way to being kept
     pinned = PINNED_BYTES + panels.scan.block_bytes // 8  # pinning a block's buffer touches its headroom
     on_host = [replace(f, resident=f.resident + _HOST_BYTES, task=f.task + pinned * bool(f.task)) for f in footprints]

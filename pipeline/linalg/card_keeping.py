@@ -47,9 +47,9 @@ class CallsOnCard(KeptOnCard):
         self.array = cupy.empty(packed_shape(field), np.uint8)
 
     def fill_packed(self, reader: Reader, index: Index) -> None:
-        from pipeline.kernels.cuda.blocks import upload_calls_to
+        from pipeline.kernels.cuda.calls import put_in_order
 
-        upload_calls_to(self.array[index[1 - self._samples]], reader.read_packed(index))
+        put_in_order(self.array[index[1 - self._samples]], reader.read_packed(index))
 
     def read_packed(self, index: Index) -> PackedCalls:
         return PackedCalls(self.array[index[1 - self._samples]], np.r_[index[self._samples]])

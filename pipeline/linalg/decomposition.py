@@ -1,6 +1,7 @@
 """Running a solver until the tolerance is met: stepping up in precision, and repeating to fill gaps."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from pipeline.core import memory
 from pipeline.core.progress import log
+from pipeline.kernels.cuda.card import using_card
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.linalg.operator import Operator
 from pipeline.linalg.planner import best_way
@@ -78,7 +80,8 @@ def _attempt(matrix: Matrix, route: Route, dtype: np.dtype[Any], target: Target,
     matrix.start_attempt(name, dtype)
     if matrix.known.fill:  # the next fill is made from the vectors, whose error is the root of the eigenvalues'
         target = replace(target, tolerance=target.tolerance**2)
-    spectrum = matrix.once(name, lambda: SOLVERS[route.solver].solve(Operator(matrix), target, route.cost))
+    with using_card() if matrix.solves_on_card else nullcontext():
+        spectrum = matrix.once(name, lambda: SOLVERS[route.solver].solve(Operator(matrix), target, route.cost))
     return spectrum._replace(rank=min(spectrum.rank, matrix.max_rank))
 
 

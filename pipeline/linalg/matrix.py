@@ -124,6 +124,11 @@ class Matrix(ABC):
         assert self.known.facts is not None
         return self.known.facts
 
+    @property
+    def solves_on_card(self) -> bool:
+        """A cluster's client may have no GPU."""
+        return bool(self.card and not self.runtime.budget.workers)
+
     @cached_property
     def _degrees_used(self) -> int:
         return degrees_used(self.recipe.design, self.data.layout.sample_shape) if self.recipe.design else 0

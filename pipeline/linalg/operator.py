@@ -2,17 +2,30 @@
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from pipeline.core import records
 from pipeline.core.boxes import Array
+from pipeline.kernels.device import device_of
 from pipeline.kernels.totals import Product, Scatter, ScatterSum, Triangle
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.store.checkpoints import worth_saving
 
-State = TypeVar("State")
+
+class Iteration(Protocol):
+    """An iterative solver's state."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def moved(self, by: Callable[[Any], Any]) -> Self:
+        """With each of the matrices that the device holds passed through this."""
+
+
+State = TypeVar("State", bound=Iteration)
+Value = TypeVar("Value")
 
 UNIT_ROUNDOFF = np.finfo(float).eps / 2
 
@@ -24,6 +37,7 @@ class Operator:
         self._matrix = matrix
         self.size = matrix.panels.short
         self.dtype = matrix.dtype  # of the products
+        self.device = device_of(compiled=False, on_card=matrix.solves_on_card)  # for a solver's own tall matrices
         self.can_sample = matrix.panels.scan.count >= 16 and not matrix.panels.on_card
 
     def scatter(self) -> ScatterSum:
@@ -35,7 +49,7 @@ class Operator:
         """AᵀA from cheap arithmetic. It may suggest vectors, but never a value or an error."""
         return self._matrix.summed(Scatter(rough=True), "rough").matrix
 
-    def once(self, name: str, compute: Callable[[], State]) -> State:
+    def once(self, name: str, compute: Callable[[], Value]) -> Value:
         """A value that is checkpointed."""
         return self._matrix.once(f"{self._matrix.attempt}-{name}", compute)
 
@@ -77,11 +91,11 @@ class Operator:
         matrix, name = self._matrix, f"{self._matrix.attempt}-state"
         if saved := matrix.runtime.checkpoints.load(name):
             state, matrix.known = saved.value
-            del saved
+            state, saved = state.moved(self.device.put), None
         saved_at = time.monotonic()
         while not finished(state):
             state = step(state)
-            if not finished(state) and worth_saving(records.nbytes(state), time.monotonic() - saved_at):
-                matrix.runtime.save(name, (state, matrix.known))
+            if not finished(state) and worth_saving(state.nbytes, time.monotonic() - saved_at):
+                matrix.runtime.save(name, (state.moved(self.device.get), matrix.known))
                 saved_at = time.monotonic()
         return state

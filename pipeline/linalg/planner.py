@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -98,8 +99,9 @@ def _costs(problem: Problem, solver: str, stored: Panels, compiled: bool) -> tup
     sparse = stored.sparse and problem.recipe.keeps_sparse and not problem.card
     density = max(field.density or 0 for field in layout.fields) + 1e-9 if sparse else None
     rough = compiled and single and "avx2" in cpu.features()
-    long = stored.long // (card_costs.SPEEDUP if problem.card else 1)  # a GPU speeds up what grows with it, and no more
-    shape = Shape(long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
+    shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
+    if problem.card:  # it speeds up all that grows with the long side
+        shape = replace(shape, long=shape.long // card_costs.SPEEDUP, basis_rate=card_costs.BASIS_RATE)
     return dtype, SOLVERS[solver].costs(shape)
 
 

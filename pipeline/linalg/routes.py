@@ -213,11 +213,11 @@ class Route:
         reading = self.sweeps * panels.scan.read_seconds
         if self.stashes:
             reading = panels.scan.read_seconds + self.sweeps * panels.scan.nbytes * _SCRATCH_SECONDS[True][0]
-        preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
+        preparing, step = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled], _STEP_SECONDS
         if card:
-            preparing = card_costs.CELL_SECONDS
+            preparing, step = card_costs.CELL_SECONDS, card_costs.STEP_SECONDS
             reading += self.sweeps * card_costs.sending_seconds(panels) * (not self.way.on_card)
-        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
+        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + step * bool(kernel.width))
         if self.way.kept and not self.way.on_card:
             seconds += self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
@@ -261,7 +261,8 @@ class Route:
         footprints = [replace(each, resident=resident) for each in footprints]
         if not self.problem.card:
             return footprints
-        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels)
+        basis = self.cost.solve_bytes * bool(self.cost.basis)
+        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels, basis)
 
     @cached_property
     def footprints(self) -> list[Footprint]:

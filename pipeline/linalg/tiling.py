@@ -33,11 +33,7 @@ class Tiling:
 
     @property
     def device(self) -> Device:
-        if self.card:
-            from pipeline.kernels.cuda.device import CudaDevice
-
-            return CudaDevice()
-        return device_of(self.compiled, self.lines())
+        return device_of(self.compiled, self.lines(), on_card=bool(self.card))
 
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""
@@ -78,8 +74,8 @@ class Tiling:
         if self.card:
             from pipeline.kernels.cuda.blocks import cut as cut_on_card
 
-            by_rows, genotypes = not self.panels.wide, self.recipe.genotypes
-            return cut_on_card(matrix, window, self.lines(), by_rows=by_rows, genotypes=genotypes, whole=self.whole)
+            how = {"by_rows": not self.panels.wide, "genotypes": self.recipe.genotypes, "whole": self.whole}
+            return cut_on_card(matrix, window, self.lines(), packs=self.panels.wide and self.recipe.keeps_packed, **how)
         if self.packs and (tile := device.packed_tile(matrix, window)):
             return iter([(slice(0, len(tile.gaps.columns)), tile)])
         sizes = None if self.panels.wide else self.recipe.sizes_if_whole(matrix, self.dtype)

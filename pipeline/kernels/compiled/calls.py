@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.kernels.calls import MISSING
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
     from pipeline.kernels.compiled.vectors import add_to, count_ones, load, on_stack, prefetch, repeat, store
 
-MISSING = 3
 _ENTRIES = 17  # one spare, or the common entries of all tables would compete for the same places in the cache
 TABLES = (16, _ENTRIES, STRIP)
 _LOW_BITS = np.uint64(0x5555555555555555)

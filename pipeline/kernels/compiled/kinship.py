@@ -12,7 +12,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
-from pipeline.kernels.compiled.calls import MISSING
+from pipeline.kernels.calls import MISSING
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES
 from pipeline.kernels.compiled.packed import PackedOperand

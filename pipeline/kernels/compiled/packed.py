@@ -1,4 +1,4 @@
-"""Genotypes as they are stored. A variant has four calls, so preparing it means preparing four numbers."""
+"""Genotypes as they are stored, with two bits a call."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,13 +8,13 @@ import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
-from pipeline.core.moments import Census, Mean
+from pipeline.core.moments import Census
+from pipeline.kernels.calls import MISSING, CallsTile, low_bits
 from pipeline.kernels.compiled import calls
-from pipeline.kernels.compiled.calls import MISSING
 from pipeline.kernels.compiled.operand import Operand, aligned_zeros
 from pipeline.kernels.compiled.sweeps import Strided, sum_of_squares
 from pipeline.kernels.device import STRIP
-from pipeline.kernels.tile import Tile, Window
+from pipeline.kernels.tile import Window
 from pipeline.sources.source import PackedCalls
 
 _PLAIN, _FLIPPED = np.array([[0.0, 1, 2, 0], [2, 1, 0, 0]])[..., None]
@@ -37,13 +37,6 @@ def packed_tile(block: Any, window: Window) -> "PackedTile | None":
     return PackedTile(words, samples, window)
 
 
-def _low_bits(samples: Array) -> Array:
-    """A row of words, with the low bit of the call of each of these samples."""
-    bits = np.zeros((-(-len(samples) // 32) * 32, 2), bool)
-    bits[: len(samples), 0] = samples
-    return np.packbits(bits, bitorder="little").view(np.uint64)
-
-
 class PackedGaps(NamedTuple):
     """As much of `Gaps` as a pass over panels of whole features asks for."""
 
@@ -63,30 +56,22 @@ class PackedGaps(NamedTuple):
         return Census(lines, lines - absent, np.where(absent, line_number(first), -1))
 
 
-class PackedTile(Tile):
-    """It holds all the samples of its variants."""
-
-    gaps: Any
-
+class PackedTile(CallsTile):
     def __init__(self, words: Array, samples: int, window: Window) -> None:
         """It takes over `words`, which are in PLINK's code."""
-        self.live, self.window = np.ones(samples, bool), window
-        # NumPy is slow along rows of four, so the counts and the table are stored by columns.
         counts, flipped = np.zeros((4, len(words))).T, np.zeros(len(words), bool)
-        calls.recode(words, _low_bits(self.live), counts, flipped)
+        calls.recode(words, low_bits(np.ones(samples, bool), np.uint64), counts, flipped)
         counts[:, 0] = samples - counts.sum(axis=1)
+        super().__init__(np.transpose(np.where(flipped, _FLIPPED, _PLAIN)), samples, window)
         self._hold(words, counts)
-        self._table = np.transpose(np.where(flipped, _FLIPPED, _PLAIN))  # the value of each call
-        self._is_linear, self._is_filled = True, False
 
     def _hold(self, words: Array, counts: Array) -> None:
-        """`counts` are of each call, among the live samples."""
         self._words, self._counts = words, counts
         self.gaps = PackedGaps(counts[:, :MISSING].sum(axis=1) == 0, words, counts[:, MISSING])
 
     def bits(self) -> tuple[Array, Array, Array]:
         """The low and the high bit of each live call, and a 1 for each of them. All are in the low bit's place."""
-        used = _low_bits(self.live)
+        used = low_bits(self.live, np.uint64)
         return self._words & used, self._words >> np.uint64(1) & used, used
 
     def keep_rows(self, live: Array) -> None:
@@ -101,32 +86,6 @@ class PackedTile(Tile):
     def keep_columns(self, columns: Array) -> None:
         self._hold(self._words[columns], self._counts[columns])
         self._table, self.window = self._table[columns], self.window.of_columns(columns)
-
-    def refuse(self, is_bad: Callable[[Array], Array], message: str) -> None:
-        assert not is_bad(self._table).any(), "no step refuses 0, 1 or 2"
-
-    def map(self, function: Callable[[Array], object]) -> None:
-        function(self._table)
-        self._is_linear = False
-
-    def centre(self) -> Mean:
-        present = slice(4 if self._is_filled else MISSING)
-        values, counts = self._table[:, present], self._counts[:, present]
-        shift, samples = np.select(list(counts.T > 0), list(values.T)), counts.sum(axis=1)
-        values -= shift[:, None]
-        offset = (values * counts).sum(axis=1) / np.maximum(samples, 1)
-        values -= offset[:, None]
-        return Mean(samples, shift, offset)
-
-    def subtract(self, mean: Array) -> None:
-        self._table[:, : 4 if self._is_filled else MISSING] -= mean[:, None]
-
-    def scale(self, offset: Any, factor: Any) -> None:
-        self._table, self._is_filled = ((self._table.T - offset) * factor).T, True
-
-    def squares(self) -> Array:
-        squares: Array = np.einsum("ij,ij,ij->i", self._table, self._table, self._counts)
-        return squares
 
     def operand(self, dtype: np.dtype[Any]) -> "PackedOperand":
         return PackedOperand(self._words, self._table, self._counts, self.live, self._is_linear, dtype)

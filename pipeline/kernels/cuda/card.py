@@ -60,7 +60,7 @@ def _tried_card() -> str:
     from pipeline.kernels.cuda.transfer import put
 
     some = put(np.ones((2, 2)))
-    CudaMatrix(multiply(some, some)).sum_of_squares().get()
+    CudaMatrix(multiply(some, some)).sum_of_squares()
     return str(require("cupy", "cuda").cuda.runtime.getDeviceProperties(0)["name"].decode())
 
 

@@ -20,7 +20,7 @@ class _Squares(Summing[Array]):
         self._squares = np.zeros(size)
 
     def add(self, rows: Any) -> None:
-        self._squares += CudaMatrix(on_card(rows)).sum_of_squares().get()
+        self._squares += CudaMatrix(on_card(rows)).sum_of_squares()
 
     def finish(self) -> Array:
         return self._squares
@@ -35,7 +35,7 @@ class _Scatter(Summing[ScatterSum]):
         operation, matrix = ("T", rows) if rows.flags.f_contiguous else ("N", rows.T)
         in_library(lambda: cublas.syrk(operation, matrix, self._matrix, beta=1.0, lower=True))
         if not self._probe.any():  # cuBLAS sums in longer runs than the host does, so even float64 is measured
-            self._probe[:] = CudaMatrix(rows).sum_of_squares().get(), self._matrix.diagonal().get()
+            self._probe[:] = CudaMatrix(rows).sum_of_squares(), self._matrix.diagonal().get()
 
     def finish(self) -> ScatterSum:
         """In the packed format of `kernels.lapack`: the triangle's narrow end is turned into its empty corner."""
@@ -95,8 +95,11 @@ class CudaDevice(Device):
     def zeros(self, shape: tuple[int, int]) -> CudaMatrix:
         return CudaMatrix(cupy.zeros(shape))
 
-    def get(self, matrix: CudaMatrix) -> Array:
-        return np.asarray(matrix.array.get())
+    def get(self, held: CudaMatrix) -> Array:
+        return np.asarray(held.array.get())
+
+    def multiply(self, held: CudaMatrix, other: Array) -> CudaMatrix:
+        return CudaMatrix(multiply(held.array, put(other)))
 
     def add_product(self, total: CudaMatrix, operand: CudaMatrix, other: Array) -> None:
         add_product(total.array, operand.array, put(other))

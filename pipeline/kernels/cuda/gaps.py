@@ -61,13 +61,18 @@ class CudaGaps(Gaps):
             return super().census(rows, lines_are_rows, line_number)
         cells = self.cells if lines_are_rows else self.cells.T
         live = ~(self.empty_rows(rows) if lines_are_rows else self.columns)
-        if not live.any():
-            return Census.of_nothing(cells.shape[1])
-        flags = put(live, bool)[:, None]
-        seen, first = sweeps.by_column(cells, ["!gap"], ["gap && live ? -row : -rows"], gap=cells, live=flags).get()
-        has_gap = -first < len(live)
-        absent_in = np.where(has_gap, line_number((-first * has_gap).astype(np.intp)), -1)
-        return Census(int(live.sum()), seen.astype(np.int64), absent_in)
+        return census_of(cells, "gap", live, line_number, gap=cells)
+
+
+def census_of(like: Any, is_gap: str, live: Array, line_number: Callable[[Array], Array], **arguments: Any) -> Census:
+    """Of a sweep whose rows are the lines."""
+    if not live.any():
+        return Census.of_nothing(like.shape[1])
+    sums, maxima = [f"live && !{is_gap}"], [f"live && {is_gap} ? -row : -rows"]
+    seen, first = sweeps.by_column(like, sums, maxima, live=put(live, bool)[:, None], **arguments).get()
+    has_gap = -first < len(live)
+    absent_in = np.where(has_gap, line_number((-first * has_gap).astype(np.intp)), -1)
+    return Census(int(live.sum()), seen.astype(np.int64), absent_in)
 
 
 def _present(cells: Any) -> Array:

@@ -73,9 +73,10 @@ class CudaMatrix:
         sums: Array = product.get()
         return sums
 
-    def sum_of_squares(self) -> Any:
-        """Of each column. They stay on the GPU."""
-        return sweeps.by_column(self.array, ["x * x"], x=self.array)[0]
+    def sum_of_squares(self) -> Array:
+        """Of each column."""
+        squares: Array = sweeps.by_column(self.array, ["x * x"], x=self.array).get()[0]
+        return squares
 
 
 def on_card(matrix: Any) -> Any:

@@ -5,17 +5,18 @@ pairs and their residuals then come from H and B alone. A basis that outgrows it
 its leading Ritz vectors (Wu and Simon, 2000), which keeps that form.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg
 
 from pipeline.core.boxes import Array
 from pipeline.core.records import record
 from pipeline.errors import ResourceError
-from pipeline.kernels.device import STRIP
+from pipeline.kernels.device import STRIP, Device
 from pipeline.kernels.totals import Product
 from pipeline.linalg.operator import UNIT_ROUNDOFF, Operator
+from pipeline.linalg.solvers.bases import Basis, Tall, combine, orthonormal, remove_span
 from pipeline.linalg.solvers.solver import (
     DEFAULT_MODES,
     PRODUCT_RATE,
@@ -64,7 +65,7 @@ def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
     dense_rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else THIN_SHARE)
     sparse_rate = SPARSE_RATE[shape.compiled] * (2 if shape.short <= _CACHED_ROWS else 1)
     rate = dense_rate if shape.density is None else sparse_rate / shape.density
-    seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / PRODUCT_RATE[8])
+    seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / shape.basis_rate)
     column = 8 * shape.short
     small = 6 * 8 * basis**2
     return Cost(
@@ -79,13 +80,20 @@ def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
 
 @record
 class Lanczos(NamedTuple):
-    basis: tuple[Array, ...]  # Q, by blocks
+    basis: Basis  # Q, by blocks
     projected: Array  # H
-    block: Array  # P
+    block: Tall  # P
     coupling: Array  # B
     rounding: Array  # the largest error seen so far in each Ritz value's row of H
     steps: int
     spectrum: Spectrum | None = None  # once finished
+
+    @property
+    def nbytes(self) -> int:
+        return int(8 * self.block.shape[0] * (len(self.projected) + self.block.shape[1]))
+
+    def moved(self, by: Callable[[Any], Any]) -> "Lanczos":
+        return self._replace(basis=tuple(map(by, self.basis)), block=by(self.block))
 
 
 def solve(operator: Operator, target: Target, cost: Cost) -> Spectrum:
@@ -111,23 +119,23 @@ def _sampled_start(operator: Operator, target: Target, width: int, random: np.ra
     √tolerance also grow its share of such a mode, √(spare / size) in the spare columns, to several times 1.
     """
     modes = target.n_components or DEFAULT_MODES
-    start = _orthonormal(random.standard_normal((operator.size, width)))
+    start = orthonormal(random.standard_normal((operator.size, width)), host := Device())
     noise = 8 * np.sqrt(target.tolerance * operator.size / max(width - modes, 1))
     if noise > 2:
-        return start
+        return np.asarray(start)
     for share in _SAMPLES:
         if not (image := operator.sampled_product(start, share)).any() or not np.isfinite(image).all():
             continue
         image /= np.abs(image).max()
-        start = _orthonormal(image @ np.linalg.eigh(start.T @ image)[1][:, ::-1])
+        start = orthonormal(image @ np.linalg.eigh(start.T @ image)[1][:, ::-1], host)
     sizes = np.where(np.arange(width) < modes, noise, max(noise, 1)) / np.sqrt(operator.size)
     return np.asarray(start + random.standard_normal(start.shape) * sizes)
 
 
 def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, is_proof: bool) -> Spectrum:
-    nothing = np.zeros((0, 0))
+    nothing, device = np.zeros((0, 0)), operator.device
     state = operator.iterate(
-        Lanczos((), nothing, _orthonormal(start), np.zeros((start.shape[1], 0)), np.zeros(0), 0),
+        Lanczos((), nothing, orthonormal(device.put(start), device), np.zeros((start.shape[1], 0)), np.zeros(0), 0),
         lambda state: _step(state, operator, target, cost, is_proof),
         lambda state: state.spectrum is not None,
     )
@@ -137,9 +145,11 @@ def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, is_pr
 
 def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_proof: bool) -> Lanczos:
     random, block = np.random.default_rng([target.seed, state.steps + 1]), state.block
-    basis, width = (*state.basis, block), block.shape[1]
-    image = operator.product(block, last=is_proof and not state.steps)
-    overlap = _remove_span(image, basis)
+    basis, width, device = (*state.basis, block), block.shape[1], operator.device
+    image = operator.product(device.get(block), last=is_proof and not state.steps)
+    unit = 2.0 ** np.floor(np.log2(operator.total))  # of the image from here on, so that it can be squared
+    image = device.put(np.divide(image, unit, out=image))
+    overlap = remove_span(image, basis, device, most_cancelled=1e4) * unit
     projected = np.hstack([np.vstack([state.projected, state.coupling]), overlap])
     values, mixing = np.linalg.eigh((projected + projected.T) / 2)
     values, mixing = values[::-1], mixing[:, ::-1]
@@ -149,9 +159,7 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
     rounding = np.linalg.norm((projected - projected.T) / scale @ mixing, axis=0) * scale
     rounding[: len(state.rounding)] = np.maximum(rounding[: len(state.rounding)], state.rounding[: len(rounding)])
     leading = mixing[-width:, :width]
-    unit = image / scale
-    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, unit.T @ unit @ leading))) * scale
-    del unit
+    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, image.T @ image @ leading))) * unit
 
     exhausted = len(values) == operator.size
     count = target.count(values, operator.total) or (len(values) if exhausted else None)
@@ -161,11 +169,10 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
         errors, settled, floor = _errors(operator, target, leaders, residuals, rounding, count)
         settled &= is_proof or state.steps + 1 >= _FLAT_STEPS or not _is_flat(leaders, residuals, count, floor)
         if settled or exhausted or state.steps + 1 >= (_PROOF_STEPS if is_proof else MOST_STEPS):
-            vectors = _combine(basis, mixing[:, :count])
             rank = int((values > floor).sum())
             # One step of the power method is free. It also clears the start's trace from masked entries.
-            real = min(rank, count)
-            vectors[:, :real] += image @ (mixing[-width:, :real] / values[:real])
+            power = mixing[-width:, :count] * unit / np.where(values > floor, values, np.inf)[:count]
+            vectors = device.get(combine((*basis, image), np.vstack([mixing[:, :count], power]), device))
             found = values[:count].copy()
             spectrum = Spectrum(found, vectors, relative(errors, found), relative(residuals[:count], found), rank)
             return state._replace(basis=(), block=np.zeros(0), spectrum=spectrum)
@@ -177,13 +184,13 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
             )
         width = min(2 * width, cost.kernel.width)
 
-    following = _next_block(image, basis, min(width, operator.size - len(values)), scale, random)
+    following = _next_block(image, basis, min(width, operator.size - len(values)), scale / unit, random, device)
     coupling = np.zeros((following.shape[1], len(values)))
-    coupling[:, -block.shape[1] :] = following.T @ image
+    coupling[:, -block.shape[1] :] = following.T @ image * unit
     del image
     if len(values) + following.shape[1] > cost.basis:
         keep = min(len(values), max(width, cost.basis // 2))
-        basis = (_combine(basis, mixing[:, :keep]),)
+        basis = (combine(basis, mixing[:, :keep], device),)
         projected, coupling = np.diag(values[:keep]), coupling @ mixing[:, :keep]
     return Lanczos(basis, projected, following, coupling, rounding[:width], state.steps + 1)
 
@@ -223,53 +230,23 @@ def _wants_more_modes(values: Array, residuals: Array, target: Target, total: fl
     return target.count((values[:width] + residuals)[:usable], total) is None
 
 
-def _remove_span(columns: Array, basis: tuple[Array, ...]) -> Array:
-    """Subtract the part within the basis, twice for accuracy, and return that part's coordinates."""
-    overlaps = [np.zeros((block.shape[1], columns.shape[1])) for block in basis]
-    for _ in range(2):
-        for block, overlap in zip(basis, overlaps, strict=True):
-            part = block.T @ columns
-            columns -= block @ part
-            overlap += part
-    return np.vstack(overlaps)
-
-
-def _next_block(image: Array, basis: tuple[Array, ...], width: int, scale: float, random: np.random.Generator) -> Array:
+def _next_block(
+    image: Tall, basis: Basis, width: int, scale: float, random: np.random.Generator, device: Device
+) -> Tall:
     """Orthonormal columns that span the image and avoid the basis.
 
     Noise at the level of rounding stands in for the directions that a converged or widened block lacks.
     """
-    columns = random.random((len(image), width))
-    columns -= 0.5
-    columns *= 16 * UNIT_ROUNDOFF / np.sqrt(len(image))
-    if width < image.shape[1]:  # these are the last directions there are, so any will do
-        _remove_span(columns, basis)
+    size, given = image.shape
+    level = 16 * UNIT_ROUNDOFF * scale / np.sqrt(size)
+    columns = device.put(random.uniform(-level / 2, level / 2, (size, width)))
+    if width < given:  # these are the last directions there are, so any will do
+        remove_span(columns, basis, device, most_cancelled=0)
     else:
-        columns[:, : image.shape[1]] += image / scale
-    columns = _orthonormal(columns)
-    _remove_span(columns, basis)
-    return _orthonormal(columns)
-
-
-def _orthonormal(columns: Array) -> Array:
-    """By Cholesky QR where one sweep of it is accurate, since it runs at the speed of a product."""
-    gram = columns.T @ columns
-    low, high = np.linalg.eigvalsh(gram)[[0, -1]]
-    if low > high / 4:
-        return columns @ np.linalg.inv(np.linalg.cholesky(gram, upper=True))
-    if low > high * 1e-12:
-        return _orthonormal(columns @ np.linalg.inv(np.linalg.cholesky(gram, upper=True)))
-    return np.ascontiguousarray(scipy.linalg.qr(columns, mode="economic", check_finite=False)[0])
-
-
-def _combine(basis: tuple[Array, ...], mixing: Array) -> Array:
-    combined, start = np.zeros((len(basis[0]), mixing.shape[1])), 0
-    for block in basis:
-        rows = mixing[start : start + block.shape[1]]
-        for first in range(0, len(combined), 8192):  # without a temporary of full size
-            combined[first : first + 8192] += block[first : first + 8192] @ rows
-        start += block.shape[1]
-    return combined
+        device.add_product(columns, image, np.eye(given, width))
+    columns = orthonormal(columns, device)
+    remove_span(columns, basis, device, most_cancelled=0.5 / np.sqrt(width))  # so no mix of them was half within it
+    return orthonormal(columns, device)
 
 
 SOLVER = Solver(costs, solve)

@@ -18,6 +18,7 @@ from tests import gpu
 gpu.skip_without_one()
 
 from pipeline.kernels.cuda import blocks, transfer  # noqa: E402
+from pipeline.kernels.cuda.calls import put_in_order  # noqa: E402
 from pipeline.kernels.cuda.device import CudaDevice  # noqa: E402
 
 DOUBLE = np.dtype(float)
@@ -79,9 +80,32 @@ def test_packed_calls_are_decoded_and_repacked(by_rows, cupy):
     codes, places = random.integers(0, 4, (90, 204)), random.permutation(204)[:101]
     calls = PackedCalls(sum(codes[:, i::4] << 2 * i for i in range(4)).astype("u1"), places)
     expected = np.array([2, np.nan, 1, 0])[codes[:, places]].T
-    blocks.upload_calls_to(in_order := cupy.empty((90, 26), "u1"), calls)
+    put_in_order(in_order := cupy.empty((90, 26), "u1"), calls)
     for block in (calls, PackedCalls(in_order, np.arange(101))):
         np.testing.assert_array_equal(joined(tiles_of(block, 33, by_rows), by_rows), expected)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_packed_calls_are_prepared_as_dense_ones(shuffled):
+    random = np.random.default_rng(0)
+    codes, places = random.integers(0, 4, (300, 2004)), (random.permutation if shuffled else np.arange)(2004)[:2001]
+    codes[7], codes[9], codes[:, places[3]] = 1, 2, 1
+    calls = PackedCalls(sum(codes[:, i::4] << 2 * i for i in range(4)).astype("u1"), places)
+
+    def findings(tile, get):
+        census = tile.gaps.without_columns(np.arange(300) == 1).census(2001, False, lambda i: i + 9)
+        tile.keep_rows(census.live & (np.arange(2001) != 5))
+        tile.keep_columns(columns := np.flatnonzero(~tile.gaps.columns))
+        mean = tile.centre()
+        found = [*census, columns, mean.samples, mean.value, tile.squares()]
+        tile.scale(columns / 300, 1 + columns / 100)
+        tile.map(lambda each: np.clip(each, -1, 1, out=each))
+        return [*found, get(tile.operand(DOUBLE))]
+
+    expected = findings(DenseTile(np.array([2, np.nan, 1, 0])[codes[:, places]].T, DOUBLE, Window()), np.asarray)
+    ((_, tile),) = blocks.cut(calls, Window(), 300, by_rows=False, genotypes=True, whole=False, packs=True)
+    for found, wanted in zip(findings(tile, CudaDevice().get), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("order", "CF")
