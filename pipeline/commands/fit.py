@@ -86,6 +86,7 @@ def problem_of(
         picked=Picked.guessed(data, settings.top_features),
         spare_bytes=0 if budget.workers else machine.spare_bytes(),
         card=budget.card,
+        solves_on_card=bool(budget.card and not budget.workers),
     )
 
 

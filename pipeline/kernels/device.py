@@ -6,6 +6,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.kernels.dense import DenseTile
+from pipeline.kernels.eigen import Eigenproblem, Tridiagonal
 from pipeline.kernels.sparse import SparseTile
 from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Total
@@ -64,6 +65,9 @@ class Device:
             return
         for run in even_slices(len(total), _ROWS_AT_ONCE):
             total[run] += operand[run] @ other
+
+    def eigenproblem(self, symmetric: Array) -> Eigenproblem:
+        return Tridiagonal(symmetric)
 
     def project(self, operand: Any, other: Array, offset: Array, out: Array, adds: bool = False) -> None:
         """Set `out` to `operand @ other + offset`, or add that to it."""

@@ -11,9 +11,8 @@ from pipeline.linalg.panels import Panels
 from pipeline.runtime.jobs import Job
 
 SPEEDUP = 300  # of products, over the one core whose seconds the planner counts
-BASIS_RATE = 200e9  # flops a second of Krylov's own algebra, whose time goes to the copies around it
+SOLVING_GAIN = 5  # of the algebra between passes, whose time then goes to the copies around it
 CELL_SECONDS = 2e-11  # of preparing one cell in one pass
-STEP_SECONDS = 0.01  # of an iterative solver, however small the data
 _SENDING_SECONDS = 2e-10  # for a byte, most of it for the copy to pinned memory
 _HOST_BYTES = 900_000_000  # of CuPy and CUDA's libraries, in each process
 _CELL_BYTES = 40  # a tile as decoded, as prepared and as copied for a product, the one before it, and masks
@@ -24,6 +23,12 @@ def tile_length(short: int, card: Card) -> int:
     """Each tile costs some fixed time in Python, so they are far larger than on the host."""
     cells = min(_MOST_CELLS, card.memory_bytes // (4 * _CELL_BYTES))
     return min(_MOST_LINES, max(8, cells // short))
+
+
+def joined(panels: Panels, card: Card) -> Panels:
+    """With the input on the GPU, a pass spends its time in Python, on each tile and task. So it takes few of both."""
+    lines = _MOST_LINES if panels.packed and panels.wide else tile_length(panels.short, card)
+    return replace(panels, joined_lines=lines) if panels.on_card else panels
 
 
 def stored_bytes(panels: Panels) -> int:

@@ -1,7 +1,7 @@
 """Running a solver until the tolerance is met: stepping up in precision, and repeating to fill gaps."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.core import memory
 from pipeline.core.progress import log
 from pipeline.kernels.cuda.card import using_card
+from pipeline.kernels.device import Device, device_of
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.linalg.operator import Operator
 from pipeline.linalg.planner import best_way
@@ -17,6 +18,7 @@ from pipeline.linalg.routes import Route, attempt_name
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
 from pipeline.linalg.solvers.solver import Spectrum, Target, relative
 from pipeline.prepare.filling import shrinkage
+from pipeline.runtime import machine
 
 _MOST_ROUNDS = 200
 _STILL = 1e-12  # a step of the fill that is only rounding
@@ -80,9 +82,20 @@ def _attempt(matrix: Matrix, route: Route, dtype: np.dtype[Any], target: Target,
     matrix.start_attempt(name, dtype)
     if matrix.known.fill:  # the next fill is made from the vectors, whose error is the root of the eigenvalues'
         target = replace(target, tolerance=target.tolerance**2)
-    with using_card() if matrix.solves_on_card else nullcontext():
-        spectrum = matrix.once(name, lambda: SOLVERS[route.solver].solve(Operator(matrix), target, route.cost))
+    solver = SOLVERS[route.solver]
+    with _solving(on_card=route.problem.solves_on_card and not solver.most_precise) as device:
+        spectrum = matrix.once(name, lambda: solver.solve(Operator(matrix, device), target, route.cost))
     return spectrum._replace(rank=min(spectrum.rank, matrix.max_rank))
+
+
+@contextmanager
+def _solving(on_card: bool) -> Iterator[Device]:
+    """What is left for the host beside a GPU is too small for BLAS's threads."""
+    if not on_card:
+        yield Device()
+        return
+    with using_card(), machine.blas_threads(1):
+        yield device_of(compiled=False, on_card=True)
 
 
 def _refill(matrix: Matrix, outcome: Outcome, target: Target) -> Outcome:

@@ -104,10 +104,7 @@ class Matrix(ABC):
         self.attempt = ""  # names the work in checkpoints
         self.known = Knowledge()
         self.compiled, self.card = compiled, card
-        # With the input on a GPU, a pass spends its time in Python, on each tile and task. So it takes few of both.
-        self.joined = panels
-        if card and panels.on_card:
-            self.joined = replace(panels, joined_lines=card_costs.tile_length(panels.short, card))
+        self.joined = card_costs.joined(panels, card) if card else panels  # for passes that may be one task
 
     def run_on(self, runtime: Runtime, output: Output, keeps_moments: bool, earlier: Any) -> "Matrix":
         """Give it a runtime, so that its passes can run. `earlier` has the moments that an update starts from."""
@@ -123,11 +120,6 @@ class Matrix(ABC):
     def facts(self) -> Facts:
         assert self.known.facts is not None
         return self.known.facts
-
-    @property
-    def solves_on_card(self) -> bool:
-        """A cluster's client may have no GPU."""
-        return bool(self.card and not self.runtime.budget.workers)
 
     @cached_property
     def _degrees_used(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.core import records
 from pipeline.core.boxes import Array
-from pipeline.kernels.device import device_of
+from pipeline.kernels.device import Device
 from pipeline.kernels.totals import Product, Scatter, ScatterSum, Triangle
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.store.checkpoints import worth_saving
@@ -33,11 +33,11 @@ UNIT_ROUNDOFF = np.finfo(float).eps / 2
 class Operator:
     """Each of `scatter`, `triangle` and `product` reads the data. The properties are known after the first read."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, device: Device) -> None:
         self._matrix = matrix
         self.size = matrix.panels.short
         self.dtype = matrix.dtype  # of the products
-        self.device = device_of(compiled=False, on_card=matrix.solves_on_card)  # for a solver's own tall matrices
+        self.device = device  # for a solver's own algebra
         self.can_sample = matrix.panels.scan.count >= 16 and not matrix.panels.on_card
 
     def scatter(self) -> ScatterSum:

@@ -101,7 +101,8 @@ def _costs(problem: Problem, solver: str, stored: Panels, compiled: bool) -> tup
     rough = compiled and single and "avx2" in cpu.features()
     shape = Shape(stored.long, stored.short, problem.modes, dtype.itemsize, density, open_ended, compiled, rough)
     if problem.card:  # it speeds up all that grows with the long side
-        shape = replace(shape, long=shape.long // card_costs.SPEEDUP, basis_rate=card_costs.BASIS_RATE)
+        gain = card_costs.SOLVING_GAIN if problem.solves_on_card else 1
+        shape = replace(shape, long=shape.long // card_costs.SPEEDUP, solving_gain=gain)
     return dtype, SOLVERS[solver].costs(shape)
 
 

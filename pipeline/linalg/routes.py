@@ -73,6 +73,7 @@ class Problem:
     settings: Mathematics = Mathematics()  # noqa: RUF009 - it is frozen
     picked: Picked | None = None  # what tall passes read, if not all the features
     card: Card | None = None
+    solves_on_card: bool = False  # the algebra between passes runs there too; a cluster's client may have no GPU
 
     @cached_property
     def screenings(self) -> tuple[Screening | None, ...]:
@@ -213,11 +214,11 @@ class Route:
         reading = self.sweeps * panels.scan.read_seconds
         if self.stashes:
             reading = panels.scan.read_seconds + self.sweeps * panels.scan.nbytes * _SCRATCH_SECONDS[True][0]
-        preparing, step = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled], _STEP_SECONDS
+        preparing = _PACKED_SECONDS if panels.packed else _PREPARE_SECONDS[self.way.compiled]
         if card:
-            preparing, step = card_costs.CELL_SECONDS, card_costs.STEP_SECONDS
+            preparing = card_costs.CELL_SECONDS
             reading += self.sweeps * card_costs.sending_seconds(panels) * (not self.way.on_card)
-        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + step * bool(kernel.width))
+        seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
         if self.way.kept and not self.way.on_card:
             seconds += self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
@@ -261,8 +262,8 @@ class Route:
         footprints = [replace(each, resident=resident) for each in footprints]
         if not self.problem.card:
             return footprints
-        basis = self.cost.solve_bytes * bool(self.cost.basis)
-        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels, basis)
+        solving = 2 * self.cost.solve_bytes * self.problem.solves_on_card  # with cuSOLVER's workspace
+        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels, solving)
 
     @cached_property
     def footprints(self) -> list[Footprint]:

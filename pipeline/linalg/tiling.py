@@ -96,8 +96,9 @@ class Tiling:
         panels, short, lines = self.panels, self.panels.short, self.lines()
         if self.card and self.recipe.missing != "iterate":  # only numbers for each row and column reach the host
             rows, columns = (short, lines) if panels.wide else (lines, short)
+            counted = panels.lines if panels.packed else lines
             steps = self.recipe.work_bytes(rows, 0) + self.recipe.work_bytes(0, columns)
-            return panels.copy_bytes * (not panels.on_card) + steps + 16 * lines * width + 8 * 24 * (lines + short)
+            return panels.copy_bytes * (not panels.on_card) + steps + 16 * lines * width + 8 * 24 * (counted + short)
         cells, converted = short * lines, self.recipe.tile_dtype(self.dtype) != self.dtype
         values = max(8 * short * self.lines(8), cells * self.dtype.itemsize) + 4 * cells * converted
         masks, taken = 3 * cells, cells * panels.layout.dtype.itemsize * (panels.wide + panels.sparse)

@@ -152,6 +152,7 @@ OTHER_MATHEMATICS = {
     "seed": 1,
 }
 OTHER_RESOURCES = {
+    "device": "cuda",
     "memory_limit": "1GB",
     "scheduler": "scheduler.json",
     "workers": 3,

@@ -28,13 +28,17 @@ def cut(
     block, axis = send(block), int(not by_rows)
     are_calls = isinstance(block, PackedCalls)
     shape = (len(block.places), len(block.codes)) if are_calls else block.shape
-    for run in even_slices(shape[axis], length):
+
+    def tile(run: slice) -> Tile:
         within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))
         if not are_calls:
-            yield run, CudaTile(_dense(block, run, axis), within, genotypes, whole)
-            continue
+            return CudaTile(_dense(block, run, axis), within, genotypes, whole)
         calls = block._replace(places=block.places[run]) if by_rows else block._replace(codes=block.codes[run])
-        yield run, CudaCallsTile(calls, within) if packs else CudaTile(unpacked(calls), within, True, whole)
+        return CudaCallsTile(calls, within) if packs else CudaTile(unpacked(calls), within, True, whole)
+
+    tiles = ((run, tile(run)) for run in even_slices(shape[axis], length))
+    # Once all the calls are counted, the host prepares each tile while the GPU multiplies the one before.
+    return iter(list(tiles)) if are_calls and packs else tiles
 
 
 def _dense(block: Any, run: slice, axis: int) -> Any:

@@ -84,7 +84,23 @@ class _Product(Summing[ProductSum]):
 _SUMMING: dict[type, Any] = {Squares: _Squares, Scatter: _Scatter, Triangle: _Triangle, Product: _Product}
 
 
+class _Eigenproblem:
+    def __init__(self, symmetric: Array) -> None:
+        scale = float(symmetric.diagonal().max())
+        values, self._vectors = in_library(lambda: cupy.linalg.eigh(put(symmetric) / scale))
+        self._values: Array = values.get()[::-1] * scale
+
+    def values(self) -> Array:
+        return self._values
+
+    def leading(self, count: int) -> tuple[Array, Array]:
+        return self._values[:count].copy(), self._vectors[:, -count:].get()[:, ::-1].copy()
+
+
 class CudaDevice(Device):
+    def eigenproblem(self, symmetric: Array) -> _Eigenproblem:
+        return _Eigenproblem(symmetric)
+
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
         summing: Summing[Total] = _SUMMING[type(kernel)](kernel, size)
         return summing

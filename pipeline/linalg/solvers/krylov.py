@@ -65,7 +65,8 @@ def _cost(shape: Shape, block: int, depth: int, steps: int = 0) -> Cost:
     dense_rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else THIN_SHARE)
     sparse_rate = SPARSE_RATE[shape.compiled] * (2 if shape.short <= _CACHED_ROWS else 1)
     rate = dense_rate if shape.density is None else sparse_rate / shape.density
-    seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / shape.basis_rate)
+    basis_rate = PRODUCT_RATE[8] * shape.solving_gain
+    seconds = steps * 4 * shape.short * typical * (shape.long / rate + (basis + 3 * typical) / basis_rate)
     column = 8 * shape.short
     small = 6 * 8 * basis**2
     return Cost(

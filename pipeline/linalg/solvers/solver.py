@@ -32,7 +32,7 @@ class Shape:
     open_ended: bool = False  # a fraction was asked for
     compiled: bool = False
     rough: bool = False  # the CPU multiplies small integers faster than floats
-    basis_rate: float = PRODUCT_RATE[8]  # of the algebra on a solver's own tall matrices
+    solving_gain: float = 1  # of the device, in eigenproblems and in the algebra on a basis
 
 
 @dataclass(frozen=True)

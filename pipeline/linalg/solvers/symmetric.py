@@ -4,12 +4,10 @@ Where forming it takes long, a rough AᵀA finds the vectors, and one exact prod
 errors. If those miss the tolerance, the exact AᵀA is formed after all.
 """
 
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy.linalg import LinAlgError, eigh, eigh_tridiagonal, lapack
+from scipy.linalg import LinAlgError, eigh
 
 from pipeline.core.boxes import Array
 from pipeline.kernels.totals import Scatter
@@ -38,11 +36,12 @@ def costs(shape: Shape) -> list[Cost]:
     square = 8 * shape.short**2
     vectors = 8 * shape.short * (shape.short if shape.open_ended else shape.modes)
     rate = PRODUCT_RATE[shape.itemsize] * (1 if shape.compiled and shape.itemsize == 4 else SCATTER_SHARE)
-    seconds = shape.long * shape.short**2 / rate + 4 / 3 * shape.short**3 / EIGEN_RATE
+    solving = 4 / 3 * shape.short**3 / (EIGEN_RATE * shape.solving_gain)
+    seconds = shape.long * shape.short**2 / rate + solving
     exact = Cost(Scatter(), 1, seconds, solve_bytes=3 * square + 3 * vectors)
     if shape.compiled and shape.density is not None and shape.density < Scatter.sparse_below:
         pairs = shape.long * (shape.density * shape.short) ** 2 / 2
-        return [replace(exact, seconds=pairs * _PAIR_SECONDS + 4 / 3 * shape.short**3 / EIGEN_RATE)]
+        return [replace(exact, seconds=pairs * _PAIR_SECONDS + solving)]
     if not shape.rough or shape.open_ended or (proof := krylov.proof_cost(shape)).basis >= shape.short:
         return [exact]
     solve_bytes = max(exact.solve_bytes, proof.solve_bytes)
@@ -76,7 +75,7 @@ def _guess(rough: Array, width: int, target: Target) -> Array | None:
 def _solve_exactly(operator: Operator, target: Target) -> Spectrum:
     summed = operator.scatter()
     scatter = summed.matrix
-    reduction = _Tridiagonal(scatter)
+    reduction = operator.device.eigenproblem(scatter)
     spectrum = reduction.values()
     values, vectors = reduction.leading(target.count(spectrum, operator.total) or len(spectrum))
 
@@ -91,33 +90,3 @@ def _solve_exactly(operator: Operator, target: Target) -> Spectrum:
     residuals = np.linalg.norm(scatter @ vectors / values[0] - vectors * (values / values[0]), axis=0) * values[0]
     rank = int((spectrum > floor).sum())
     return Spectrum(values, vectors, relative(errors, values), relative(residuals, values), rank)
-
-
-class _Tridiagonal:
-    """One reduction serves both all eigenvalues and a few eigenvectors; `eigh` would repeat it."""
-
-    def __init__(self, scatter: Array) -> None:
-        self.scale = float(scatter.diagonal().max())
-        work = int(lapack.dsytrd_lwork(len(scatter), lower=True)[0])
-        reduced = lapack.dsytrd((scatter / self.scale).T, lower=True, lwork=work, overwrite_a=True)
-        self.reflectors, self.diagonal, self.beside, self.tau, _ = reduced
-
-    def values(self) -> Array:
-        values: Array = eigh_tridiagonal(self.diagonal, self.beside, eigvals_only=True, lapack_driver="sterf")
-        return values[::-1] * self.scale
-
-    def leading(self, count: int) -> tuple[Array, Array]:
-        size = len(self.diagonal)
-        values, vectors = self._at_least(count)
-        vectors = vectors[:, : -count - 1 : -1].copy()
-        if size > 1:
-            arguments = ("L", "N", self.reflectors[1:, :-1], self.tau, vectors[1:])
-            vectors[1:] = lapack.dormqr(*arguments, lwork=64 * count + 4160)[0]
-        return values[: -count - 1 : -1] * self.scale, vectors
-
-    def _at_least(self, count: int) -> Any:
-        size = len(self.diagonal)
-        if count * 4 <= size:  # inverse iteration is slow for many vectors
-            with suppress(LinAlgError):  # bisection may fail to count off equal eigenvalues
-                return eigh_tridiagonal(self.diagonal, self.beside, select="i", select_range=(size - count, size - 1))
-        return eigh_tridiagonal(self.diagonal, self.beside, lapack_driver="stev" if size < 200 else "auto")

@@ -60,6 +60,14 @@ def test_the_error_estimate_holds(solver, shape):
     assert (errors <= model.dataset.error_estimate + 1e-12).all()
 
 
+@pytest.mark.parametrize("solver", ["auto", "krylov"])
+@pytest.mark.parametrize("unit", [1e-120, 1, 1e120])
+def test_a_steep_spectrum_in_any_unit(solver, unit):
+    singular = np.geomspace(1, 1e-4 if solver == "krylov" else 1e-7, 8)
+    model = fit(with_singular_values(700, singular, 200) * unit, n_components=10, solver=solver)
+    np.testing.assert_allclose(model.dataset.singular_values / unit, [*singular, 0, 0], rtol=1e-6)
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("dims", [("time", "lat", "lon"), ("lat", "time", "lon")])
 def test_several_fields_in_any_chunks(solver, dims, way, small_tiles, tmp_path):
