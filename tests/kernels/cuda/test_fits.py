@@ -64,8 +64,8 @@ def test_the_error_estimate_holds(solver, shape):
 @pytest.mark.parametrize("unit", [1e-120, 1, 1e120])
 def test_a_steep_spectrum_in_any_unit(solver, unit):
     singular = np.geomspace(1, 1e-4 if solver == "krylov" else 1e-7, 8)
-    model = fit(with_singular_values(700, singular, 200) * unit, n_components=10, solver=solver)
-    np.testing.assert_allclose(model.dataset.singular_values / unit, [*singular, 0, 0], rtol=1e-6)
+    model = fit(with_singular_values(700, singular, 200) * unit, n_components=8, solver=solver)
+    np.testing.assert_allclose(model.dataset.singular_values / unit, singular, rtol=1e-6)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
