@@ -30,7 +30,7 @@ class Panels:
     wide: bool  # the long side is the features
     packed: bool = False  # genotypes are read as they are stored
     on_card: bool = False  # they are kept in a GPU's memory
-    joined_lines: int = 0  # if given, a pass is one task, whose dense panels have so many lines
+    joined_lines: int = 0  # if given, a pass is one task, whose dense panels are joined up to so many lines
 
     @cached_property
     def short(self) -> int:
@@ -46,8 +46,6 @@ class Panels:
 
     def _lines(self, field: Field) -> float:
         """How many lines of the long side make a block."""
-        if self.joined_lines and not self.sparse:
-            return self.joined_lines
         line_bytes = self.short * field.cell_bytes if self.wide else self.layout.nbytes / self.long
         # Genotypes shrink once they are packed, so fewer and larger blocks pay.
         size = jobs.block_bytes(self.layout.nbytes * (3 if self.wide and field.dtype == np.int8 else 1))
@@ -58,6 +56,8 @@ class Panels:
     def grids(self) -> tuple[Grid, ...]:
         """Each variable's boxes of the long side."""
         fields = self.layout.fields
+        if self.joined_lines and not self.sparse:
+            return tuple(grid.coalesced(self.joined_lines) for grid in replace(self, joined_lines=0).grids)
         if self.wide:
             return tuple(self.layout.feature_chunks(field).coalesced(self._lines(field)) for field in fields)
         return (self.layout.sample_chunks().coalesced(self._lines(fields[0])),) * len(fields)

@@ -109,10 +109,14 @@ class ScorePass(Gathering):
 
     def each(self, blocks: list[Block]) -> tuple[Piece, ...]:
         tiling, modes = self.tiling, len(self.offset)
-        scores = buffer("scores", (*shape_of(tiling.panels.long_box(blocks[0])), modes), self.dtype)
+        box = (*tiling.panels.long_box(blocks[0]), slice(0, modes))
+        scores = buffer("scores", shape_of(box), self.dtype)
         for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
             tiling.device.project(tile.operand(tiling.dtype), self.directions, self.offset, part)
             if not tile.live.all():
                 part[~tile.live] = np.nan
-        return self.sink.put((*tiling.panels.long_place(blocks[0]), 0), scores)
+        # Joined panels hold several of the sink's boxes.
+        return tuple(
+            piece for place, _, own in self.sink.grid.split(box) for piece in self.sink.put(place, scores[own])
+        )

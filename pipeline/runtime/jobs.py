@@ -81,10 +81,6 @@ class Scan:
         return any(part.field.reader.cost.remote for part in self.parts)
 
     @property
-    def on_card(self) -> bool:
-        return any(part.field.reader.cost.on_card for part in self.parts)
-
-    @property
     def nbytes(self) -> int:
         return sum(part.field.nbytes for part in self.parts)
 

@@ -18,7 +18,6 @@ from pipeline.runtime.segments import Work, fold_segment, merge_partials, segmen
 from pipeline.store.checkpoints import Checkpoints
 
 _LARGE_BYTES = 8_000_000  # freed partials above this size would pile up in the threads' heaps
-_MOST_ON_CARD = 3  # folds with nothing to decode; more would only wait for each other and for the GIL
 
 
 class ThreadRuntime(Runtime):
@@ -50,7 +49,6 @@ class ThreadRuntime(Runtime):
         work = Work(job, checkpoints, may_be_saved=bool(saved), turn=lambda: nullcontext(check))
         graph, folds = segment_tasks(work, "work", ship_arrays=False)
         threads = min(self.threads, len(folds), self.threads if job.scan.remote else self.budget.threads)
-        threads = min(threads, _MOST_ON_CARD) if job.scan.on_card else threads
         ahead = threads + (threads > 1)
         # Dask's own threads only merge, and queue the next fold, so that no folding thread waits for the scheduler.
         # With a Dask array's tasks in the graph, spare ones would run ahead through those.
@@ -63,7 +61,7 @@ class ThreadRuntime(Runtime):
         release_free_memory()
         with (
             display.get()(title, len(folds)) as advance,
-            machine.blas_threads(1 if job.scan.on_card else max(1, self.budget.threads // threads)),
+            machine.blas_threads(1 if self.budget.card else max(1, self.budget.threads // threads)),
             ThreadPoolExecutor(threads, initializer=hold_buffers) as folding,
             ThreadPoolExecutor(threads + spare) as pool,
         ):

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pipeline.core import ranges
-from pipeline.core.boxes import Array, Axis, Grid, Index, compact, length
+from pipeline.core.boxes import Array, Axis, Grid, Index, Positions, compact, length
 from pipeline.core.location import Location, together
 from pipeline.core.ranges import RangedFile
 from pipeline.errors import InputError, require
@@ -55,16 +55,24 @@ class BedReader(Reader):
     def read_packed(self, index: Index) -> PackedCalls:
         samples, width = np.r_[index[1]], -(-self.shape[1] // 4)
         wanted = slice(samples.min() // 4, samples.max() // 4 + 1)
-        codes = np.empty((length(index[0]), length(wanted)), np.uint8)
-        windows = Axis.regular(self.shape[0], _MAPPED_BYTES // width)
         try:
-            for number, within, places in windows.split(index[0]):
-                run = windows.piece(number)
-                rows = np.memmap(self.path, np.uint8, "r", len(_MAGIC) + run.start * width, (length(run), width))
-                codes[places] = rows[within, wanted]
+            if isinstance(run := index[0], slice) and length(wanted) == width:  # mapping pages stalls other threads
+                codes = np.fromfile(self.path, np.uint8, length(run) * width, offset=len(_MAGIC) + run.start * width)
+                codes = codes.reshape(length(run), width)
+            else:
+                codes = self._picked(index[0], wanted, width)
         except ValueError as error:
             raise InputError(f"Cannot read {self.path}: {error}. Restore the file.") from None
         return PackedCalls(codes, (samples - 4 * wanted.start).astype(np.int32))
+
+    def _picked(self, variants: Positions, wanted: slice, width: int) -> Array:
+        codes = np.empty((length(variants), length(wanted)), np.uint8)
+        windows = Axis.regular(self.shape[0], _MAPPED_BYTES // width)
+        for number, within, places in windows.split(variants):
+            run = windows.piece(number)
+            rows = np.memmap(self.path, np.uint8, "r", len(_MAGIC) + run.start * width, (length(run), width))
+            codes[places] = rows[within, wanted]
+        return codes
 
 
 class _RangedBedReader(PackedReader):

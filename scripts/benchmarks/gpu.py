@@ -3,6 +3,7 @@
 Each contestant runs several times in a process of its own, so only its first time includes starting CUDA.
 """
 
+import itertools
 import json
 import multiprocessing
 import statistics
@@ -33,6 +34,7 @@ WORKS: dict[str, dict[str, Any]] = {
     "field.zarr": {},
 }
 _IN_MEMORY = ("square.zarr", "tall.zarr", "field.zarr")
+_LONGEST_TRY = 3.0  # seconds
 
 
 def _array(path: Path) -> np.ndarray:
@@ -77,23 +79,30 @@ def lowrank(path: Path, out: Path) -> Timed:
 
     values = torch.from_numpy(_array(path))
 
-    def run(dtype: torch.dtype, columns: int, steps: int) -> dict[str, Any]:
-        start, matrix = time.perf_counter(), values.cuda()
-        matrix = matrix[:, ~matrix[0].isnan()] if path.stem == "field" else matrix
+    def on_card() -> torch.Tensor:
+        matrix = values.cuda()
+        return matrix[:, ~matrix[0].isnan()] if path.stem == "field" else matrix
+
+    def run(dtype: torch.dtype, columns: int, steps: int, sent: torch.Tensor | None = None) -> dict[str, Any]:
+        start, matrix = time.perf_counter(), on_card() if sent is None else sent
         torch.manual_seed(0)
         left, singular, right = torch.pca_lowrank(matrix.to(dtype), columns, niter=steps)
         scores = (left[:, :MODES] * singular[:MODES]).cpu() if WORKS[path.name].get("scores", True) else None
         variances = (singular[:MODES].double() ** 2 / (len(matrix) - 1)).cpu().numpy()
-        facts = {"variances": variances, "outputs": (scores, right[:, :MODES].cpu())}
-        return facts | {"time": time.perf_counter() - start, "note": f"{dtype}, q={columns}, niter={steps}"}
+        return {"variances": variances, "arrays": (scores, right[:, :MODES].cpu()), "time": time.perf_counter() - start}
 
-    exact = {}
-    for dtype in (torch.float32, torch.float64):
-        for columns in (40, 64, 128):
-            tries = (partial(run, dtype, columns, steps) for steps in (2, 3, 4, 6, 8, 12))
-            if first := next((each for each in tries if _error(each()["variances"], path) <= 1e-6), None):
-                exact[first] = first()["time"]
-    return min(exact, key=exact.__getitem__)
+    sent, best, quickest = on_card(), None, _LONGEST_TRY
+    for dtype, columns in itertools.product((torch.float64, torch.float32), (128, 64, 40)):
+        run(dtype, columns, 0, sent)  # loads its kernels
+        for steps in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48):
+            if (facts := run(dtype, columns, steps, sent))["time"] > quickest:
+                break
+            if _error(facts["variances"], path) <= 1e-6:
+                best, quickest = partial(run, dtype, columns, steps), facts["time"]
+                break
+    assert best, "no setting reaches 1e-6"
+    note = "{}, q={}, niter={}; {:.2f} s once the array is on the card".format(*best.args, quickest)
+    return lambda: best() | {"note": note}
 
 
 CONTESTANTS: dict[str, tuple[Callable[[Path, Path], Timed], tuple[str, ...]]] = {

@@ -34,6 +34,7 @@ MOST_STEPS = 100
 _PROOF_STEPS, _FLAT_STEPS = 4, 6
 _CACHED_ROWS = 4096  # a block this short stays in a core's own cache
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
+_CLEAR_OF_ROUNDING = 1e-12  # of a direction's squared length in the image, over the largest eigenvalue's square
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
 _SAMPLES = tuple(slice(first, None, 8) for first in (0, 3, 6))  # of the segments
@@ -160,7 +161,8 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
     rounding = np.linalg.norm((projected - projected.T) / scale @ mixing, axis=0) * scale
     rounding[: len(state.rounding)] = np.maximum(rounding[: len(state.rounding)], state.rounding[: len(rounding)])
     leading = mixing[-width:, :width]
-    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, image.T @ image @ leading))) * unit
+    gram = image.T @ image
+    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, gram @ leading))) * unit
 
     exhausted = len(values) == operator.size
     count = target.count(values, operator.total) or (len(values) if exhausted else None)
@@ -185,7 +187,7 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
             )
         width = min(2 * width, cost.kernel.width)
 
-    following = _next_block(image, basis, min(width, operator.size - len(values)), scale / unit, random, device)
+    following = _next_block(image, gram, basis, min(width, operator.size - len(values)), scale / unit, random, device)
     coupling = np.zeros((following.shape[1], len(values)))
     coupling[:, -block.shape[1] :] = following.T @ image * unit
     del image
@@ -232,19 +234,19 @@ def _wants_more_modes(values: Array, residuals: Array, target: Target, total: fl
 
 
 def _next_block(
-    image: Tall, basis: Basis, width: int, scale: float, random: np.random.Generator, device: Device
+    image: Tall, gram: Array, basis: Basis, width: int, scale: float, random: np.random.Generator, device: Device
 ) -> Tall:
     """Orthonormal columns that span the image and avoid the basis.
 
     Noise at the level of rounding stands in for the directions that a converged or widened block lacks.
     """
-    size, given = image.shape
-    level = 16 * UNIT_ROUNDOFF * scale / np.sqrt(size)
-    columns = device.put(random.uniform(-level / 2, level / 2, (size, width)))
-    if width < given:  # these are the last directions there are, so any will do
-        remove_span(columns, basis, device, most_cancelled=0)
-    else:
-        device.add_product(columns, image, np.eye(given, width))
+    (size, given), columns = image.shape, image
+    if width != given or np.linalg.eigvalsh(gram)[0] < _CLEAR_OF_ROUNDING * scale**2:
+        columns = device.put(random.uniform(-1, 1, (size, width)) * (8 * UNIT_ROUNDOFF * scale / np.sqrt(size)))
+        if width < given:  # these are the last directions there are, so any will do
+            remove_span(columns, basis, device, most_cancelled=0)
+        else:
+            device.add_product(columns, image, np.eye(given, width))
     columns = orthonormal(columns, device)
     remove_span(columns, basis, device, most_cancelled=0.5 / np.sqrt(width))  # so no mix of them was half within it
     return orthonormal(columns, device)
