@@ -92,9 +92,9 @@ def lowrank(path: Path, out: Path) -> Timed:
         return {"variances": variances, "arrays": (scores, right[:, :MODES].cpu()), "time": time.perf_counter() - start}
 
     sent, best, quickest = on_card(), None, _LONGEST_TRY
-    for dtype, columns in itertools.product((torch.float64, torch.float32), (128, 64, 40)):
+    for dtype, columns in itertools.product((torch.float64, torch.float32), (256, 128, 64, 40)):
         run(dtype, columns, 0, sent)  # loads its kernels
-        for steps in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48):
+        for steps in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96):
             if (facts := run(dtype, columns, steps, sent))["time"] > quickest:
                 break
             if _error(facts["variances"], path) <= 1e-6:
