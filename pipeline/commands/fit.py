@@ -108,7 +108,7 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     log.info("%s samples × %s features, through %s", f"{layout.n_samples:,}", f"{layout.n_features:,}", route.solver)
 
     route, found = filtered(route, runtime)
-    route, understood = route.as_begun(runtime.begun()), understood + found
+    route, understood = route.as_begun(runtime), understood + found
     matrix = route.matrix_of(route.stage(workspace.spools / "input", runtime))
     matrix.run_on(runtime, output, settings.updatable, problem.earlier)
     with machine.blas_for(matrix.panels.short):

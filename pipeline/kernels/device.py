@@ -79,11 +79,14 @@ class Device:
             out[...] = product
 
 
-def device_of(compiled: bool, lines: int = LONGEST_SUM, on_card: bool = False) -> Device:
-    if on_card:
-        from pipeline.kernels.cuda.device import CudaDevice
+def cuda_device(dtype: np.dtype[Any]) -> Device:
+    """For an attempt in this precision."""
+    from pipeline.kernels.cuda.device import CudaDevice
 
-        return CudaDevice()
+    return CudaDevice(dtype)
+
+
+def device_of(compiled: bool, lines: int = LONGEST_SUM) -> Device:
     if not compiled:
         return Device()
     from pipeline.kernels.compiled.device import CompiledDevice

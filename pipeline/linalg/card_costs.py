@@ -41,14 +41,14 @@ def sending_seconds(panels: Panels) -> float:
 
 
 def with_card(
-    footprints: list[Footprint], passes: list[Job[Any]], panels: Panels, solver_bytes: int
+    footprints: list[Footprint], passes: list[Job[Any]], panels: Panels, block_bytes: int, solver_bytes: int
 ) -> list[Footprint]:
     """Adds what CUDA takes on the host, and what these passes, the solver and a kept input take on the card."""
     task = max((_fold_bytes(job, panels) for job in passes if not job.scan.at_once), default=0)
     alone = max((_fold_bytes(job, panels) for job in passes if job.scan.at_once), default=0)
     kept = stored_bytes(panels) * panels.on_card + solver_bytes
-    task = max(task, 2 * panels.scan.block_bytes)  # the input may pass through a copy on its way to being kept
-    pinned = PINNED_BYTES + panels.scan.block_bytes // 8  # pinning a block's buffer touches its headroom
+    task = max(task, block_bytes)  # a block may pass through a copy on its way to being kept
+    pinned = PINNED_BYTES + block_bytes // 8  # pinning a block's buffer touches its headroom
     on_host = [replace(f, resident=f.resident + _HOST_BYTES, task=f.task + pinned * bool(f.task)) for f in footprints]
     return [*(replace(each, card_task=task, card_shared=kept) for each in on_host), Footprint(card_shared=kept + alone)]
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.core import memory
 from pipeline.core.progress import log
 from pipeline.kernels.cuda.card import using_card
-from pipeline.kernels.device import Device, device_of
+from pipeline.kernels.device import Device, cuda_device
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.linalg.operator import Operator
 from pipeline.linalg.planner import best_way
-from pipeline.linalg.routes import Route, attempt_name
+from pipeline.linalg.routes import Route
 from pipeline.linalg.solvers import MOST_PRECISE, SOLVERS
 from pipeline.linalg.solvers.solver import Spectrum, Target, relative
 from pipeline.prepare.filling import shrinkage
@@ -54,8 +53,9 @@ def _climb(matrix: Matrix, first: Route, target: Target, round_name: str) -> Out
     for route, dtype in _attempts(first, matrix):
         if outcome and route is not first:
             if not route.threads(runtime.budget):
-                limit = memory.limit_text(route.least_memory(runtime.budget))
-                return outcome._replace(remedy=f"The next step, {MOST_PRECISE}, needs a memory_limit of {limit}.")
+                return outcome._replace(
+                    remedy=f"The next step, {MOST_PRECISE}, needs {route.shortage(runtime.budget)}."
+                )
             # The tolerance is met, and only tiny eigenvalues are in doubt. That is not worth a far slower run.
             if outcome.spectrum.meets(target.tolerance) and route.seconds > max(60, 30 * first.seconds):
                 return outcome
@@ -78,7 +78,7 @@ def _climb(matrix: Matrix, first: Route, target: Target, round_name: str) -> Out
 
 
 def _attempt(matrix: Matrix, route: Route, dtype: np.dtype[Any], target: Target, round_name: str) -> Spectrum:
-    name = attempt_name(round_name, route.solver, dtype)
+    name = f"{round_name}-{route.solver}-{dtype}"
     matrix.start_attempt(name, dtype)
     if matrix.known.fill:  # the next fill is made from the vectors, whose error is the root of the eigenvalues'
         target = replace(target, tolerance=target.tolerance**2)
@@ -95,7 +95,7 @@ def _solving(on_card: bool) -> Iterator[Device]:
         yield Device()
         return
     with using_card(), machine.blas_threads(1):
-        yield device_of(compiled=False, on_card=True)
+        yield cuda_device(_DOUBLE)
 
 
 def _refill(matrix: Matrix, outcome: Outcome, target: Target) -> Outcome:

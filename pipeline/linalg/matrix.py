@@ -159,7 +159,9 @@ class Matrix(ABC):
     def _run(self, job: Job[Partial], title: str, name: str) -> Partial:
         glances = self.known.passes == 0 and not self.recipe.genotypes
         running: Job[Any] = Glancing(job) if glances else job
-        partial = self._read(running, title, f"{self.attempt}-{name}")
+        # What a pass finds besides depends on what is known, and a rerun may get here by another way.
+        stage = (self.known.passes > 0) + 2 * (self.known.census is not None) + 4 * (self.known.facts is not None)
+        partial = self._read(running, title, f"{self.attempt}-{name}-{stage}")
         self.known = self.known._replace(passes=self.known.passes + 1, projected=None)
         partial, doubts = partial if glances else (partial, ())
         for doubt in doubts:

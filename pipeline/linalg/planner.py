@@ -206,10 +206,8 @@ def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:
 def _reason(other: Route | None, chosen: Route, budget: Budget) -> str:
     if other is None:
         return "keeps no moments of the features, which updatable needs"
-    if not other.threads(budget) and other.least_memory(budget) <= budget.memory_bytes:
-        return "needs more memory than the GPU has"
     if not other.threads(budget):
-        return f"needs a memory_limit of {memory.limit_text(other.least_memory(budget))}"
+        return f"needs {other.shortage(budget)}"
     if other.lacks_scratch and not chosen.lacks_scratch:
         return f"needs {format_bytes(other.scratch_bytes)} of scratch, more than is free"
     ratio = f"{other.seconds / chosen.seconds:,.1f}× the estimated cost"

@@ -44,11 +44,6 @@ _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
 _ITERATION_DOUBT = 2.0  # an iterative solver's steps are a guess, so it must win clearly
 
 
-def attempt_name(round_name: str, solver: str, dtype: np.dtype[Any]) -> str:
-    """What the names of its checkpoints start with."""
-    return f"{round_name}-{solver}-{dtype}"
-
-
 def doubt_of(cost: Cost) -> float:
     return _ITERATION_DOUBT if cost.kernel.width else 1
 
@@ -263,7 +258,9 @@ class Route:
         if not self.problem.card:
             return footprints
         solving = 2 * self.cost.solve_bytes * self.problem.solves_on_card  # with cuSOLVER's workspace
-        return card_costs.with_card(footprints, [*self.passes, *self._closing[0]], self.matrix.panels, solving)
+        panels, passes = self.matrix.panels, [*self.passes, *self._closing[0]]
+        sent = self.stored.keeping(panels).scan if self.way.on_card else panels.scan
+        return card_costs.with_card(footprints, passes, panels, sent.block_bytes, solving)
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -308,12 +305,16 @@ class Route:
         """Routes that agree in this can go on from each other's checkpoints."""
         return f"{self.solver} {self.stored.wide} {self.way.restaged} {self.problem.data.source.selection}"
 
-    def as_begun(self, checkpoints: set[str]) -> "Route":
+    def as_begun(self, runtime: Runtime) -> "Route":
         """A GPU and a CPU may start in different precisions. Each goes on in the one that the other began."""
-        for dtype in (self.dtype, np.dtype(np.float64), np.dtype(np.float32)):
-            if any(name.startswith(attempt_name("0", self.solver, dtype)) for name in checkpoints):
-                return self if dtype == self.dtype else replace(self, dtype=dtype)
-        return self
+        dtype = np.dtype(runtime.once("precision", lambda: self.dtype.name))
+        return self if dtype == self.dtype else replace(self, dtype=dtype)
+
+    def shortage(self, budget: Budget) -> str:
+        """What it needs, if it does not fit."""
+        if (least := self.least_memory(budget)) <= budget.memory_bytes:
+            return "more memory than the GPU has"
+        return f"a memory_limit of {memory.limit_text(least)}"
 
     def least_memory(self, budget: Budget) -> int:
         return memory.peak(self.footprints, 1, budget)

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.core.boxes import Array
 from pipeline.core.memory import Card
 from pipeline.kernels.cutting import cached_tile_length, cut, narrow_tile_length, tile_length
-from pipeline.kernels.device import MOST_NARROW, STRIP, Device, device_of
+from pipeline.kernels.device import MOST_NARROW, STRIP, Device, cuda_device, device_of
 from pipeline.kernels.tile import Tile, Window
 from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
@@ -33,7 +33,7 @@ class Tiling:
 
     @property
     def device(self) -> Device:
-        return device_of(self.compiled, self.lines(), on_card=bool(self.card))
+        return cuda_device(self.dtype) if self.card else device_of(self.compiled, self.lines())
 
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""

@@ -97,7 +97,8 @@ class WideMatrix(Matrix):
     def _loading(self, basis: Array, table: FeatureTable, name: str, joined: bool = False) -> LoadingPass:
         """The loadings go to a buffer first, since their signs depend on all of them."""
         panels, tiling = self.joined if joined else self.panels, self.tiling(Squares(), joined=joined)
-        job = LoadingPass(panels.scan, tiling, self.weights, basis, table, table.modes > self.facts.n_active)
+        scan = replace(panels.scan, at_once=self.joined.scan.at_once)
+        job = LoadingPass(scan, tiling, self.weights, basis, table, table.modes > self.facts.n_active)
         written = [Grid((Axis.regular(table.height, table.height), *grid.axes)) for grid in panels.grids]
         job.sinks = [self._output.buffer(f"{name}-{i}", grid, table_grid(grid.shape)) for i, grid in enumerate(written)]
         return job

@@ -58,9 +58,5 @@ class Runtime(ABC):
     def _segments(self) -> Checkpoints:
         return self.checkpoints.within("segments")
 
-    def begun(self) -> set[str]:
-        """The names of the values and passes that an earlier run has left checkpoints of."""
-        return set() if self.is_fresh else self.checkpoints.names() | self._segments.names()
-
     @abstractmethod
     def _execute(self, job: Job[Any], title: str, checkpoints: Checkpoints, saved: int) -> Any: ...

@@ -1,5 +1,6 @@
 """Blocks of samples × features go to the GPU as they are stored, and are decoded there a tile at a time."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,7 +39,13 @@ def cut(
 
     tiles = ((run, tile(run)) for run in even_slices(shape[axis], length))
     # Once all the calls are counted, the host prepares each tile while the GPU multiplies the one before.
-    return iter(list(tiles)) if are_calls and packs else tiles
+    return _handed_over(deque(tiles)) if are_calls and packs else tiles
+
+
+def _handed_over(tiles: deque[tuple[slice, Tile]]) -> Iterator[tuple[slice, Tile]]:
+    """None is held afterwards, since a tile that drops variants has a copy of the others."""
+    while tiles:
+        yield tiles.popleft()
 
 
 def _dense(block: Any, run: slice, axis: int) -> Any:

@@ -30,27 +30,28 @@ def using_card() -> Iterator[Any]:
         raise ResourceError(
             "The GPU ran out of memory, perhaps because another program took some. Run this again, or use device: cpu."
         ) from None
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        raise _unusable(error) from None
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("cupy"):  # it has a class for each of CUDA's libraries
+            raise
+        raise ResourceError(f"The GPU failed ({_cause(error)}). Run this again, or use device: cpu.") from None
 
 
-def _unusable(error: Exception) -> ResourceError:
-    return ResourceError(
-        f"device: cuda needs an NVIDIA GPU, and none is usable ({str(error).strip().rstrip('.')}). "
-        "Check the driver and CUDA_VISIBLE_DEVICES, or use device: cpu."
-    )
+def _cause(error: BaseException) -> str:
+    return str(error).strip().rstrip(".")
 
 
 def own_card() -> tuple[str, Card]:
     """A name for it that no other GPU has, and what it offers now."""
-    with using_card() as cupy:
-        try:
-            name = _tried_card()
-        except (ImportError, OSError, RuntimeError) as error:  # a library of CUDA's is missing, or too old
-            raise _unusable(error) from None
-        device = cupy.cuda.Device()
-        free = device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
-        return f"{socket.gethostname()} {device.pci_bus_id}", Card(name, int(free * _SHARE))
+    try:
+        with using_card() as cupy:
+            name, device = _tried_card(), cupy.cuda.Device()
+            free = device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+            return f"{socket.gethostname()} {device.pci_bus_id}", Card(name, int(free * _SHARE))
+    except (ResourceError, ImportError, OSError, RuntimeError) as error:  # the last three are of a missing library
+        raise ResourceError(
+            f"device: cuda needs an NVIDIA GPU, and none is usable ({_cause(error.__context__ or error)}). "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or use device: cpu."
+        ) from None
 
 
 @cache
@@ -68,3 +69,4 @@ def release_memory() -> None:
     """CuPy holds on to what was freed, where no other program can use it."""
     with using_card() as cupy:
         cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()

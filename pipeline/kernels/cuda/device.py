@@ -1,5 +1,6 @@
 """The kernels' totals, summed on the GPU. A fold hands them to the host in the form that the NumPy kernels use."""
 
+from functools import partial
 from typing import Any
 
 import cupy
@@ -14,6 +15,8 @@ from pipeline.kernels.cuda.transfer import put
 from pipeline.kernels.device import Device, Summing
 from pipeline.kernels.totals import Kernel, Product, ProductSum, Scatter, ScatterSum, Squares, Total, Triangle
 
+_DOUBLE = np.dtype(np.float64)
+
 
 class _Squares(Summing[Array]):
     def __init__(self, kernel: Kernel[Any], size: int) -> None:
@@ -27,14 +30,16 @@ class _Squares(Summing[Array]):
 
 
 class _Scatter(Summing[ScatterSum]):
-    def __init__(self, kernel: Scatter, size: int) -> None:
+    def __init__(self, kernel: Scatter, size: int, probes: bool = True) -> None:
+        self._probes = probes
         self._matrix, self._probe = cupy.zeros((size, size), order="F"), np.zeros((2, size))
 
     def add(self, rows: Any) -> None:
         rows = on_card(rows)
         operation, matrix = ("T", rows) if rows.flags.f_contiguous else ("N", rows.T)
         in_library(lambda: cublas.syrk(operation, matrix, self._matrix, beta=1.0, lower=True))
-        if not self._probe.any():  # cuBLAS sums in longer runs than the host does, so even float64 is measured
+        # cuBLAS sums in longer runs than the host does, so even float64 is measured.
+        if self._probes and not self._probe.any():
             self._probe[:] = CudaMatrix(rows).sum_of_squares(), self._matrix.diagonal().get()
 
     def finish(self) -> ScatterSum:
@@ -98,11 +103,15 @@ class _Eigenproblem:
 
 
 class CudaDevice(Device):
+    def __init__(self, dtype: np.dtype[Any] = _DOUBLE) -> None:
+        """Where a CPU began the attempt in float32, the GPU's far smaller rounding must not dilute what it measured."""
+        self._summing: dict[type, Any] = _SUMMING | {Scatter: partial(_Scatter, probes=dtype == _DOUBLE)}
+
     def eigenproblem(self, symmetric: Array) -> _Eigenproblem:
         return _Eigenproblem(symmetric)
 
     def summing(self, kernel: Kernel[Total], size: int) -> Summing[Total]:
-        summing: Summing[Total] = _SUMMING[type(kernel)](kernel, size)
+        summing: Summing[Total] = self._summing[type(kernel)](kernel, size)
         return summing
 
     def put(self, matrix: Array) -> CudaMatrix:

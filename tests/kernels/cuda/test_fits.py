@@ -187,25 +187,63 @@ def test_an_iteration_resumes_on_the_other_device(first, second, small_tiles, si
     assert steps[:4] == [0, 1, 2, 2]
 
 
-@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
-def test_a_pass_resumes_on_the_other_device(first, second, small_tiles, single_first, tmp_path, monkeypatch):
-    values = low_rank(900, 40).astype("f4")
-    path, starts, reads = store(values, tmp_path / "in.zarr", (25, 40)), [], segments._reads
-    run = partial(pipeline.fit, path, n_components=4, scores=False, output=tmp_path / "out.zarr")
+@pytest.fixture
+def folds(monkeypatch):
+    """Lists the first block of each fold. The fold whose number is `folds.last` is interrupted."""
+
+    class Folds(list):
+        last = None
 
     def interrupted(job, segment, *others):
-        if job.scan.nbytes == values.nbytes:
-            starts.append(segment.start)
-            if len(starts) == 3:
-                raise KeyboardInterrupt
+        begun.append(segment.start)
+        if len(begun) == begun.last:
+            raise KeyboardInterrupt
         return reads(job, segment, *others)
 
+    begun, reads = Folds(), segments._reads
     monkeypatch.setattr(segments, "_reads", interrupted)
     monkeypatch.setattr("pipeline.runtime.machine.cores", lambda: 1)
+    return begun
+
+
+def resumed(run, folds, last, first="cpu", second="cuda"):
+    folds.clear()
+    folds.last = last
     with pytest.raises(KeyboardInterrupt):
         run(device=first)
-    assert_matches(run(device=second), reference(values, 4))
-    assert starts[2] == starts[3] and starts.count(0) == 1
+    return run(device=second)
+
+
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_a_pass_resumes_on_the_other_device(first, second, folds, small_tiles, single_first, tmp_path):
+    values = low_rank(900, 40).astype("f4")
+    path = store(values, tmp_path / "in.zarr", (25, 40))
+    run = partial(pipeline.fit, path, n_components=4, scores=False, output=tmp_path / "out.zarr")
+    assert_matches(resumed(run, folds, 3, first, second), reference(values, 4))
+    assert folds[2] == folds[3] > folds[1]
+
+
+def test_a_step_up_resumes_on_the_gpu_from_any_fold(folds, way, small_blocks, single_first, tmp_path):
+    values = with_singular_values(40, np.geomspace(1, 1e-3, 5), 150).astype("f4")
+    path, expected = store(values, tmp_path / "in.zarr", (40, 25)), reference(values, 5)
+    run = partial(pipeline.fit, path, n_components=5, solver="gram", output=tmp_path / "out.zarr", overwrite=True)
+    assert run().dataset.precision == "float64"
+    for last in range(2, len(folds)):
+        assert_matches(resumed(run, folds, last), expected)
+
+
+def test_the_rounding_that_a_cpu_measured_still_counts(folds, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.linalg.planner.COMPILED_FROM_BYTES", np.inf)
+    monkeypatch.setattr("pipeline.linalg.planner.SINGLE_FROM_FLOPS", 0)
+    monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 20_000_000)
+    shares = [0.5, 0.3, 0.2, *np.linspace(0.01, 0.1, 37)]
+    values = (np.random.default_rng(0).random((1_000_000, 40), "f4") < shares) * np.float32(0.7)
+    settings = {"solver": "covariance", "scores": False, "tolerance": 1e-4, "output": tmp_path / "out.zarr"}
+    dataset = resumed(
+        partial(pipeline.fit, store(values, tmp_path / "in.zarr", (125_000, 40)), **settings), folds, 6
+    ).dataset
+    errors = np.abs(dataset.explained_variance / np.linalg.eigvalsh(np.cov(values.T))[:-11:-1] - 1)
+    assert dataset.precision == "float32" and (errors <= dataset.error_estimate).all()
 
 
 def test_an_update():

@@ -1,5 +1,7 @@
 """Tiles and totals on a GPU are held to NumPy's."""
 
+import weakref
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -106,6 +108,13 @@ def test_packed_calls_are_prepared_as_dense_ones(shuffled):
     ((_, tile),) = blocks.cut(calls, Window(), 300, by_rows=False, genotypes=True, whole=False, packs=True)
     for found, wanted in zip(findings(tile, CudaDevice().get), expected, strict=True):
         np.testing.assert_allclose(found, wanted, rtol=1e-12, atol=1e-12)
+
+
+def test_a_packed_tile_is_not_held_once_it_has_been_used():
+    calls = PackedCalls(np.zeros((30, 5), "u1"), np.arange(20))
+    tiles = blocks.cut(calls, Window(), 10, by_rows=False, genotypes=True, whole=False, packs=True)
+    first = weakref.ref(next(tiles)[1])
+    assert next(tiles) and first() is None
 
 
 @pytest.mark.parametrize("order", "CF")
