@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.core.boxes import Box, Grid, even_slices
+from pipeline.core.boxes import Box, Grid
 from pipeline.core.memory import Footprint
 from pipeline.sources.source import Field
 
@@ -115,12 +115,12 @@ class Scan:
         if self.at_once:
             return 1
         affordable = self.nbytes // (_INPUT_PER_PARTIAL * max(partial_bytes, 1))
-        wanted = min(max(affordable, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
-        return -(-self.count // max(1, self.count // wanted, -(-self.count // _MOST_SEGMENTS)))
+        # A multiple of the fewest, so that the usual numbers of threads finish together.
+        return min(self.count, max(affordable // _FEWEST_SEGMENTS, 1) * _FEWEST_SEGMENTS, _MOST_SEGMENTS)
 
     def segments(self, partial_bytes: int) -> list[range]:
-        longest = -(-self.count // self.segment_count(partial_bytes))
-        return [range(run.start, run.stop) for run in even_slices(self.count, longest)]
+        count = self.segment_count(partial_bytes)
+        return [range(self.count * i // count, self.count * (i + 1) // count) for i in range(count)]
 
 
 class Job(ABC, Generic[Partial]):

@@ -19,8 +19,8 @@ HEADER = "| | seconds | × first row | kernel s | peak MB | reads | error | |\n|
 
 
 class Bench:
-    def __init__(self, folder: Path, seconds: float, memory: float, repeats: int) -> None:
-        self.folder, self.seconds, self.memory, self.repeats = folder, seconds, memory, repeats
+    def __init__(self, folder: Path, seconds: float, memory: float, repeats: int, touched: float) -> None:
+        self.folder, self.seconds, self.memory, self.repeats, self.touched = folder, seconds, memory, repeats, touched
 
     def prepare(self, entries: list[Entry]) -> None:
         stores = dict.fromkeys(each.store for each in entries)
@@ -30,7 +30,8 @@ class Bench:
         # Into the page cache, before every run: some machines drop what has not been read for a minute.
         files = ["find", self.folder / entry.store, "-type", "f", "-exec", "cat", "{}", "+"]
         subprocess.run(files, stdout=subprocess.DEVNULL, check=True)
-        facts = measure(entry.contestant, self.folder / entry.store, entry.options, self.seconds, self.memory, code)
+        store = self.folder / entry.store
+        facts = measure(entry.contestant, store, entry.options, self.seconds, self.memory, code, self.touched)
         if "variances" in facts:
             expected = json.loads((self.folder / f"{entry.store}.json").read_text())
             facts["error"] = max(abs(a / b - 1) for a, b in zip(facts.pop("variances"), expected, strict=True))
@@ -94,6 +95,13 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def _patterns(context: click.Context, option: click.Parameter, text: str) -> list[re.Pattern[str]]:
+    try:
+        return [re.compile(each) for each in text.split(",")]
+    except re.error as error:
+        raise click.BadParameter(f"{error.pattern!r} is no regular expression: {error}.") from None
+
+
 @click.command(help=f"Run SUITES (default: all): {', '.join(SUITES)}.")
 @click.argument("suites", nargs=-1, type=click.Choice(list(SUITES)), metavar="[SUITES]...")
 @click.option("--folder", type=Path, default="data/benchmark", show_default=True, help="For the stores, 32 GB in all.")
@@ -107,7 +115,8 @@ def _row(label: str, runs: list[Facts], base: float | None) -> str:
 @click.option("--slow", default=15.0, show_default=True, help="A peer that takes more seconds than this runs once.")
 @click.option("--seconds", default=120.0, show_default=True, help="The cap on one run, in seconds.")
 @click.option("--memory", default=8.0, show_default=True, help="The cap on one run, in GB.")
-@click.option("--only", default="", help="Only entries whose labels match one of these regexes, split at commas.")
+@click.option("--touch", default=0.0, help="GB that each run uses and frees just before it is timed.")
+@click.option("--only", default="", callback=_patterns, help="Only labels that match these regexes, split at commas.")
 @click.option("--against", metavar="REVISION", help="Compare with this package at a git revision, instead of peers.")
 def main(
     suites: tuple[str, ...],
@@ -116,14 +125,15 @@ def main(
     slow: float,
     seconds: float,
     memory: float,
-    only: str,
+    touch: float,
+    only: list[re.Pattern[str]],
     against: str | None,
 ) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contestant and its files go too
-    bench = Bench(folder.absolute(), seconds, memory * 1e9, repeats)
+    bench = Bench(folder.absolute(), seconds, memory * 1e9, repeats, touch * 1e9)
     with revisions.unpacked(against) if against else nullcontext() as old:
         for name in suites or SUITES:
-            entries = [each for each in SUITES[name] if any(re.search(word, each.label) for word in only.split(","))]
+            entries = [each for each in SUITES[name] if any(pattern.search(each.label) for pattern in only)]
             if old:
                 entries = [each for each in entries if each.contestant == "ours"]
             bench.prepare(entries)

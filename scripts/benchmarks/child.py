@@ -21,11 +21,20 @@ def kernel_seconds() -> float:
     return times.system + times.children_system
 
 
-def main(name: str, store: str, out: str, options: str) -> None:
+def touch_and_free(size: float) -> None:
+    """Some virtual machines hand free pages back to their host after a while. Until then, these are cheap to use."""
+    piece = bytes(10**7)
+    with os.fdopen(os.memfd_create("touched"), "wb") as file:  # a file in memory does not count in the peak
+        for _ in range(round(size / len(piece))):
+            file.write(piece)
+
+
+def main(name: str, store: str, out: str, options: str, touched: str) -> None:
     path, (module, _, function) = Path(store), name.rpartition(".")
     run = getattr(importlib.import_module(f"benchmarks.{module or 'contestants'}"), function)(
         path, Path(out), **json.loads(options)
     )
+    touch_and_free(float(touched))
     before, kernel, start = psutil.Process().io_counters().read_chars, kernel_seconds(), time.perf_counter()
     facts = run()
     seconds, read = time.perf_counter() - start, psutil.Process().io_counters().read_chars - before

@@ -18,11 +18,12 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 Facts = dict[str, Any]
 
 
-def measure(contestant: str, store: Path, options: Facts, seconds: float, memory: float, code: Path) -> Facts:
-    """`code` is the folder from which the contestant imports `pipeline`."""
+def measure(contestant: str, store: Path, options: Facts, seconds: float, memory: float, code: Path, touched: float) -> Facts:
+    """`code` is the folder from which the contestant imports `pipeline`. It first uses and frees `touched` bytes."""
     environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{CHECKOUT / 'scripts'}", "PYTHONSAFEPATH": "1"}
     with tempfile.TemporaryDirectory(dir=store.parent) as out, Path(out, "log").open("w+") as log:
-        command = [sys.executable, "-m", "benchmarks.child", contestant, str(store), out, json.dumps(options)]
+        arguments = [contestant, str(store), out, json.dumps(options), str(touched)]
+        command = [sys.executable, "-m", "benchmarks.child", *arguments]
         child = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
         # Polling alone is too slow for a peer that fills the memory in one allocation.
         resource.prlimit(child.pid, resource.RLIMIT_DATA, (int(memory * 1.15),) * 2)

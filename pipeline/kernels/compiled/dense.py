@@ -137,20 +137,44 @@ class FusedTile(DenseTile):
         return sweeps.sum_of_squares(self.values)
 
     def operand(self, dtype: np.dtype[Any]) -> Any:
-        is_whole = self.live.all() and len(self._columns) == self._values.shape[1]
-        can_wait = self._is_untouched and is_whole and dtype == self.dtype and sweeps.order_of(self._values) == "C"
-        if can_wait and self._affine is not None and (dtype == np.float32 or is_narrow(self._values.shape, dtype)):
-            return RawOperand(self, sweeps.Raw(self._values, self._factors, self._affine.astype(dtype), self._lowest))
+        is_whole = len(self._columns) == self._values.shape[1]
+        can_wait = (
+            self._is_untouched and self.live.all() and dtype == self.dtype and sweeps.order_of(self._values) == "C"
+        )
+        has_kernel = dtype == np.float32 or (is_whole and is_narrow(self._values.shape, dtype))
+        if can_wait and has_kernel and self._affine is not None:
+            raw = sweeps.Raw(self._values, self._factors, self._affine.astype(dtype), self._lowest)
+            return (RawOperand if is_whole else _Unwritten)(self, raw, self._columns)
         values = super().operand(dtype)
         return DenseOperand(values) if dtype == np.float32 else values
 
 
-class RawOperand(DenseOperand):
-    """A kernel that copies the rows anyway can prepare them on the way. For any other, the tile is written."""
+class _Unwritten(DenseOperand):
+    """A kernel that copies the values anyway can prepare them on the way. For any other, the tile is written."""
 
-    def __init__(self, tile: FusedTile, raw: sweeps.Raw) -> None:
-        self._tile, self.raw, self.shape, self.dtype = tile, raw, raw.matrix.shape, tile.dtype
+    def __init__(self, tile: FusedTile, raw: sweeps.Raw, columns: Array) -> None:
+        self._tile, self.raw, self.columns = tile, raw, columns
+        self.shape, self.dtype = (len(raw.matrix), len(columns)), tile.dtype
 
     @property
     def values(self) -> Array:  # type: ignore[override]
         return self._tile.values
+
+    @property
+    def T(self) -> DenseOperand:
+        return RawColumns(self)
+
+
+class RawOperand(_Unwritten):
+    """Of all the raw columns."""
+
+
+class RawColumns(DenseOperand):
+    """Its rows are the `columns` of a tile that is not written yet."""
+
+    def __init__(self, tile: _Unwritten) -> None:
+        self.tile, self.shape, self.dtype = tile, tile.shape[::-1], tile.dtype
+
+    @property
+    def values(self) -> Array:  # type: ignore[override]
+        return self.tile.values.T

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.core.boxes import Array
 from pipeline.kernels import lapack
 from pipeline.kernels.compiled import kinship, narrow, products, scatter
-from pipeline.kernels.compiled.dense import FusedTile, RawOperand
+from pipeline.kernels.compiled.dense import FusedTile, RawColumns, RawOperand
 from pipeline.kernels.compiled.operand import Operand, from_strips, in_strips, new_strips
 from pipeline.kernels.compiled.packed import PackedOperand, packed_tile
 from pipeline.kernels.compiled.pairs import add_sparse_scatter
@@ -99,6 +99,9 @@ class _Scatter(_Summing[ScatterSum]):
         if isinstance(rows, RawOperand) and not self._rough:
             self._make_room(rows.shape[0])
             return self._triangle.add(rows.raw, with_diagonal=not self._is_probed)
+        if isinstance(rows, RawColumns) and self._rough:
+            self._make_room(rows.shape[0])
+            return self._triangle.add_columns_roughly(rows.tile.raw, rows.tile.columns, self._random)
         for part in rows.dense_rows(min(self._lines, scatter.ROUGH_ROWS)):
             self._make_room(len(part))
             if self._rough:

@@ -11,7 +11,17 @@ from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
 from pipeline.kernels.compiled.loops import compiled, compiled_sums, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
-from pipeline.kernels.compiled.sweeps import Raw, Strided, column_of, prepared, row_of, sum_of_squares
+from pipeline.kernels.compiled.sweeps import (
+    Raw,
+    Strided,
+    add_squares,
+    column_of,
+    prepared,
+    row_of,
+    runs_of,
+    sum_of_squares,
+    write_rows,
+)
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
@@ -67,20 +77,35 @@ class Triangle:
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
         for run in even_slices(len(rows), ROUGH_ROWS):
-            part, steps = Strided.of(rows[run]), np.zeros(self.padded, np.float32)
-            pairs = -(-part.rows // 2)
-            words = buffer("integers", (self.size * pairs,), np.int32)
-            self.diagonal += (squares := sum_of_squares(rows[run]))
-            steps[: self.size] = np.sqrt(squares) / _NORM
-            per_step = np.divide(1, steps, out=np.zeros_like(steps), where=steps > 1e-37)
-            starts = random.integers(0, _DITHER_RUN, max(self.size, 2 * pairs))
+            part, squares = Strided.of(rows[run]), sum_of_squares(rows[run])
+            words, starts, steps, per_step = self._room_to_round(part.rows, random)
+            _set_steps(squares, steps, per_step)
             if part.column_step == 1:
                 _round_rows(part, _DITHER, starts, per_step, words)
-                rounded = words.reshape(pairs, -1)
+                self._add_rounded(words.reshape(-1, self.size), steps, squares)
             else:
                 _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
-                rounded = words.reshape(-1, pairs).T
-            _add_scatter(Strided.of(rounded), None, None, None, self._strips(np.int32), steps, np.zeros(0), self.cells)
+                self._add_rounded(words.reshape(self.size, -1).T, steps, squares)
+
+    def add_columns_roughly(self, raw: Raw, columns: Array, random: np.random.Generator) -> None:
+        """The same for these columns of a tile, as rows. They are prepared while they are rounded."""
+        matrix, factors, affine, lowest = raw.for_loops()
+        room, squares = buffer("rounding", (_PATCH * ROUGH_ROWS,), np.float32), np.zeros(self.size)
+        for run in even_slices(len(columns), ROUGH_ROWS):
+            words, starts, steps, per_step = self._room_to_round(run.stop - run.start, random)
+            source = (matrix, factors, *runs_of(columns[run]), np.ascontiguousarray(affine[:, run]), lowest)
+            _round_raw(*source, room, squares, steps, _DITHER, starts, per_step, words.view(np.int16))
+            self._add_rounded(words.reshape(self.size, -1).T, steps, squares)
+
+    def _room_to_round(self, rows: int, random: np.random.Generator) -> tuple[Array, ...]:
+        """Words for pairs of rows, places in the dither, and zeros for each column's step and its inverse."""
+        pairs = -(-rows // 2)
+        starts = random.integers(0, _DITHER_RUN, max(self.size, 2 * pairs))
+        return buffer("integers", (self.size * pairs,), np.int32), starts, *np.zeros((2, self.padded), np.float32)
+
+    def _add_rounded(self, pairs: Array, steps: Array, squares: Array) -> None:
+        self.diagonal += squares
+        _add_scatter(Strided.of(pairs), None, None, None, self._strips(np.int32), steps, np.zeros(0), self.cells)
 
     def diagonal_and_row_sums(self) -> Array:
         """Of the whole matrix, as the products gave it."""
@@ -199,6 +224,41 @@ def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, colum
 @inlined
 def _rounded(value: Any, per_step: Any, dither: Any) -> Any:
     return np.int32(np.floor(value * per_step + dither))
+
+
+@compiled
+def _set_steps(squares: Array, steps: Array, per_step: Array) -> None:
+    for j in range(len(squares)):
+        steps[j] = np.sqrt(squares[j]) / _NORM
+        per_step[j] = 1 / steps[j] if steps[j] > 1e-37 else 0
+
+
+@compiled
+def _round_raw(
+    tile: Strided,
+    factors: Any,
+    firsts: Array,
+    edges: Array,
+    affine: Array,
+    lowest: Array,
+    room: Array,
+    squares: Array,
+    steps: Array,
+    dither: Array,
+    starts: Array,
+    per_step: Array,
+    out: Array,
+) -> None:
+    """A few of the tile's rows at a time go through the `room`, which stays in the first cache."""
+    width, squares[:] = affine.shape[1], 0
+    for first in range(0, tile.rows, _PATCH):
+        count = min(_PATCH, tile.rows - first)
+        rows = Strided(tile.cells[first * tile.row_step :], count, tile.columns, tile.row_step, 1)
+        write_rows(rows, None if factors is None else factors[first:], firsts, edges, affine, lowest, room)
+        turned, own = Strided(room, width, count, 1, width), squares[first : first + count]
+        add_squares(turned, own)
+        _set_steps(own, steps[first:], per_step[first:])
+        _round_columns(turned, dither, starts[first:], per_step[first:], out[first * (width + width % 2) :])
 
 
 @compiled

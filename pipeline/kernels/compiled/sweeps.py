@@ -156,12 +156,12 @@ def sum_of_squares(matrix: Array) -> Array:
     fold, joined, rest = Strided.of(matrix).folded()
     squares = np.zeros(joined.columns)
     for part in (joined, rest)[: 1 + bool(rest.rows)]:
-        _add_squares(part, squares)
+        add_squares(part, squares)
     return np.asarray(squares.reshape(fold, -1).sum(axis=0))
 
 
 @compiled_sums
-def _add_squares(matrix: Strided, squares: Array) -> None:
+def add_squares(matrix: Strided, squares: Array) -> None:
     if matrix.column_step == 1:
         whole = matrix.columns // _LANES * _LANES
         for first in range(0, matrix.rows, _ROWS):
@@ -192,14 +192,19 @@ def write(matrix: Array, factors: Array | None, columns: Array, affine: Array, l
     if source.column_step != 1:
         _write_columns(source, columns, affine, least, cells)
         return
-    if len(columns) < source.columns:  # columns to leave out, such as land, come in runs
-        edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)
-        _write_rows(source, factors, columns[edges[:-1]], edges, affine, least, cells)
+    if len(columns) < source.columns:
+        write_rows(source, factors, *runs_of(columns), affine, least, cells)
         return
     fold, joined, rest = source.folded(factors is None)
     tiled = affine if fold == 1 else np.tile(affine, fold)
     for part, own, target in ((joined, tiled, cells), (rest, affine, cells[joined.rows * joined.columns :])):
-        _write_rows(part, factors, np.zeros(1, np.intp), np.array([0, part.columns]), own, least, target)
+        write_rows(part, factors, np.zeros(1, np.intp), np.array([0, part.columns]), own, least, target)
+
+
+def runs_of(columns: Array) -> tuple[Array, Array]:
+    """As `write_rows` takes them. Columns to leave out, such as land, come in runs."""
+    edges = np.flatnonzero(np.diff(columns, prepend=-2, append=-2) != 1)
+    return columns[edges[:-1]], edges
 
 
 def order_of(matrix: Array) -> str:
@@ -225,7 +230,7 @@ def _write_patch(
 
 
 @compiled
-def _write_rows(
+def write_rows(
     matrix: Strided, factors: Any, firsts: Array, edges: Array, affine: Array, lowest: Array, out: Array
 ) -> None:
     """Each run of columns begins at one of the `firsts`, and goes between two of the `edges`."""

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 
 from pipeline.kernels.compiled import kinship, narrow, sweeps
-from pipeline.kernels.compiled.dense import FusedTile, RawOperand
+from pipeline.kernels.compiled.dense import FusedTile, RawColumns, RawOperand
 from pipeline.kernels.compiled.device import CompiledDevice
 from pipeline.kernels.compiled.packed import packed_tile
 from pipeline.kernels.compiled.products import DenseOperand
@@ -326,3 +326,27 @@ def test_where_numba_turns_avx_off(tmp_path):
     command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "slow", "-k", "largest_integers"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("shape", [(3, 2), (67, 1301), (40, 33)])
+def test_a_rough_gram_matrix_of_columns_that_are_not_written(shape, scaled):
+    random = np.random.default_rng(0)
+    raw = np.pad((random.standard_normal(shape) + 280).astype(SINGLE), 3, constant_values=np.nan)[3:-3, 3:-3]
+    raw[1:, 2:][random.random(raw[1:, 2:].shape) < 0.05] = np.nan
+    factors = 2.0 ** random.integers(-2, 3, shape[0]) if scaled else np.ones(shape[0])
+    columns = np.flatnonzero((np.arange(shape[1]) % 50 < 37) & (np.arange(shape[1]) != 1))
+    tile, plain = FusedTile(raw, SINGLE, Window()), DenseTile(raw * factors[:, None], DOUBLE, Window())
+    if scaled:
+        tile.scale_rows(factors)
+    for each in (tile, plain):
+        each.keep_columns(columns)
+        each.centre()
+        each.scale(0.0, 1 + columns % 3)
+    total, rows = CompiledDevice(600).summing(Scatter(rough=True), shape[0]), tile.operand(SINGLE).T
+    assert isinstance(rows, RawColumns)
+    total.add(rows)
+    rough, exact = Scatter().collect(total.finish()).matrix, plain.values @ plain.values.T
+    assert np.abs((rough - exact) / np.sqrt(np.outer(*[exact.diagonal()] * 2))).max() < 2e-3
+    np.testing.assert_allclose(rough.diagonal(), exact.diagonal(), rtol=1e-5)
