@@ -254,7 +254,10 @@ def _round_raw(
     for first in range(0, tile.rows, _PATCH):
         count = min(_PATCH, tile.rows - first)
         rows = Strided(tile.cells[first * tile.row_step :], count, tile.columns, tile.row_step, 1)
-        write_rows(rows, None if factors is None else factors[first:], firsts, edges, affine, lowest, room)
+        if factors is None:  # numba has no type for a choice of None and an array
+            write_rows(rows, None, firsts, edges, affine, lowest, room)
+        else:
+            write_rows(rows, factors[first:], firsts, edges, affine, lowest, room)
         turned, own = Strided(room, width, count, 1, width), squares[first : first + count]
         add_squares(turned, own)
         _set_steps(own, steps[first:], per_step[first:])
