@@ -15,7 +15,7 @@ STRIP = 32  # compiled products take so many columns at once, so fewer cost no l
 MOST_NARROW = 16  # columns of a float64 tile, up to which the compiled products beat BLAS
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
-PINNED_BYTES = 2**23  # of each thread that sends blocks to a GPU
+PINNED_BYTES = 2**22  # of each thread that sends blocks to a GPU
 _ROWS_AT_ONCE = 4096  # of a product that is added to a total, so that its temporary stays in the cache
 
 

@@ -18,7 +18,9 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 Facts = dict[str, Any]
 
 
-def measure(contestant: str, store: Path, options: Facts, seconds: float, memory: float, code: Path, touched: float) -> Facts:
+def measure(
+    contestant: str, store: Path, options: Facts, seconds: float, memory: float, code: Path, touched: float
+) -> Facts:
     """`code` is the folder from which the contestant imports `pipeline`. It first uses and frees `touched` bytes."""
     environment = os.environ | {"PYTHONPATH": f"{code}{os.pathsep}{CHECKOUT / 'scripts'}", "PYTHONSAFEPATH": "1"}
     with tempfile.TemporaryDirectory(dir=store.parent) as out, Path(out, "log").open("w+") as log:

@@ -13,6 +13,10 @@ import xarray as xr
 
 import pipeline
 from pipeline.errors import PipelineError
+from pipeline.linalg import routes
+from pipeline.linalg.operator import Operator
+from pipeline.store import checkpoints
+from pipeline.store.checkpoints import Checkpoints
 from tests.reference import SOLVERS, assert_matches, low_rank, reference, store
 from tests.runtime.processes import RESTAGING, THOROUGH, Cluster, Command, is_chunk, lines, wait_until
 
@@ -281,3 +285,37 @@ def test_a_signal_stops_the_threads_and_keeps_their_work(tmp_path, number, statu
     assert "Stopped" in command.ended(status).stderr
     assert sum(map(is_chunk, command.steps)) < CHUNKS
     assert "Resuming" in fit(tmp_path).ended().stderr
+
+
+def test_a_rerun_keeps_the_solver_that_it_began(small_blocks, tmp_path, monkeypatch):
+    values, steps, product = low_rank(500, 450, noise=1), [], Operator.product
+    store(values, tmp_path / "in.zarr", (50, 450))
+
+    def interrupted(self, block, last):
+        steps.append(self._matrix.known.passes)
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+        return product(self, block, last)
+
+    def run():
+        return pipeline.fit(tmp_path / "in.zarr", n_components=4, output=tmp_path / "out.zarr")
+
+    monkeypatch.setattr(Operator, "product", interrupted)
+    with monkeypatch.context() as other_costs, pytest.raises(KeyboardInterrupt):
+        other_costs.setattr(routes, "_ITERATION_DOUBT", 1e-6)
+        run()
+    assert pipeline.plan(tmp_path / "in.zarr", n_components=4).solver != "krylov"
+    assert_matches(run(), reference(values, 4))
+    assert steps[:4] == [0, 1, 2, 2]
+
+
+def test_a_large_basis_is_saved_only_after_slow_steps(tmp_path, monkeypatch):
+    values, saved, save = low_rank(500, 450, noise=1), [], Checkpoints.save
+    path = store(values, tmp_path / "in.zarr", (50, 450))
+    monkeypatch.setattr(Checkpoints, "save", lambda self, name, value: (saved.append(name), save(self, name, value)))
+    monkeypatch.setattr(checkpoints, "_ALWAYS_SAVED_BYTES", 0)
+    for seconds_per_byte in (1, 0):
+        monkeypatch.setattr(checkpoints, "_WORK_SECONDS_PER_BYTE", seconds_per_byte)
+        model = pipeline.fit(path, n_components=4, solver="krylov", output=tmp_path / f"{seconds_per_byte}.zarr")
+        assert_matches(model, reference(values, 4))
+        assert any(name.endswith("state") for name in saved) == (not seconds_per_byte)
