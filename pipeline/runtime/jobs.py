@@ -116,7 +116,8 @@ class Scan:
             return 1
         affordable = self.nbytes // (_INPUT_PER_PARTIAL * max(partial_bytes, 1))
         # A multiple of the fewest, so that the usual numbers of threads finish together.
-        return min(self.count, max(affordable // _FEWEST_SEGMENTS, 1) * _FEWEST_SEGMENTS, _MOST_SEGMENTS)
+        wanted = max(affordable // _FEWEST_SEGMENTS, 1) * _FEWEST_SEGMENTS
+        return min(self.count if self.count < 2 * wanted else wanted, _MOST_SEGMENTS)
 
     def segments(self, partial_bytes: int) -> list[range]:
         count = self.segment_count(partial_bytes)

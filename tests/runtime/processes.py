@@ -81,7 +81,8 @@ def watch(folder, journal, kill_at=None, only=None, delay=0, freeze=False):
             return
         if (kill_at in text if isinstance(kill_at, str) else kill_at == next(numbers)) and not frozen:
             frozen.append(True)
-            os.kill(os.getpid(), signal.SIGSTOP if freeze else signal.SIGKILL)
+            # Sent to the whole process, it might reach this thread only after the step.
+            signal.raise_signal(signal.SIGSTOP if freeze else signal.SIGKILL)
         os.write(log, f"{text}\n".encode())
         if delay:
             time.sleep(delay)
