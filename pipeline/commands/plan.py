@@ -139,8 +139,9 @@ def _device(card: Card | None, peak: int) -> str:
 
 def _notes(route: Route) -> list[str]:
     where = "on the GPU" if route.way.on_card else "in memory"
+    passes = f"{route.sweeps} passes" if route.sweeps > 1 else "one pass"
     notes = [f"the restaged copy is read {route.sweeps} times"] * route.restaged
-    notes += [f"the input is decoded once, and kept {where} for {route.sweeps} passes"] * route.way.kept
+    notes += [f"the input is decoded once, and kept {where} for {passes}"] * route.way.kept
     notes += ["the features that top_features keeps are copied to scratch for later passes"] * route.stashes
     notes += ["the kernels are compiled"] * route.way.compiled
     notes += ["a rough product finds the modes, and an exact one proves them"] * bool(route.cost.proof)

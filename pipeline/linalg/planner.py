@@ -21,6 +21,7 @@ SINGLE_FROM_FLOPS = 2e9  # below this float64 is as quick, and never needs a sec
 _NARROW = 32  # with a shorter side, reading takes far longer than products in either precision
 COMPILED_FROM_BYTES = 30_000_000  # below this, compiled kernels cannot make up for the time to load them
 _CACHED_FROM_BYTES = 500_000_000  # below this, a decoded copy saves too little to be worth its scratch
+_UNSAVED_SECONDS = 60  # of one core
 _PATIENCE_SECONDS = 30  # of one core; so much longer is no reason to drop a run's checkpoints
 
 
@@ -167,16 +168,16 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
         if threads[0] >= threads[1] or fast.seconds * threads[1] < plain.seconds * threads[0]:
             starts.append(fast)
     for as_stored in starts:
-        yield as_stored
-        compiled = as_stored.way.compiled
+        compiled, is_packed = as_stored.way.compiled, as_stored.matrix.panels.packed
         # Restaging also pays where it spares decoding the same chunks many times.
         cached = as_stored.sweeps > 3 and _CACHED_FROM_BYTES <= size <= problem.cache_bytes
-        restaged = stored.gains_from_restaging or (cached and stored.can_restage)
-        if as_stored.matrix.panels.packed and stored.wide:  # nothing is cheaper to read again
-            restaged = False
-        if problem.card and not budget.workers and stored.can_keep_on_card and (restaged or as_stored.sweeps > 1):
-            yield best_way(problem, solver, stored, Way(restaged, True, compiled, on_card=True), budget)
-        if as_stored.matrix.panels.packed and not restaged:
+        restaged = (stored.gains_from_restaging or (cached and stored.can_restage)) and not (is_packed and stored.wide)
+        if on_card := _kept_on_card(as_stored, restaged, budget):
+            yield on_card
+            if not restaged and on_card.threads(budget) >= as_stored.threads(budget):
+                continue
+        yield as_stored
+        if is_packed and not restaged:  # nothing is cheaper to read again
             continue
         may_keep = stored.can_keep and size <= problem.spare_bytes and (restaged or as_stored.reads_for_long)
         kept = may_keep and best_way(problem, solver, stored, Way(restaged, True, compiled), budget)
@@ -184,6 +185,16 @@ def _ways(problem: Problem, solver: str, stored: Panels, budget: Budget) -> Iter
             yield kept
         elif restaged:
             yield best_way(problem, solver, stored, Way(restaged, False, compiled), budget)
+
+
+def _kept_on_card(as_stored: Route, restaged: bool, budget: Budget) -> Route | None:
+    """Even one pass is quicker once all is on the GPU. But that read has no checkpoints, so it must then be short."""
+    problem, stored = as_stored.problem, as_stored.stored
+    is_short = not stored.scan.remote and stored.scan.read_seconds < _UNSAVED_SECONDS
+    if not (problem.solves_on_card and stored.can_keep_on_card and (restaged or as_stored.sweeps > 1 or is_short)):
+        return None
+    way = Way(restaged, True, as_stored.way.compiled, on_card=True)
+    return route if (route := best_way(problem, as_stored.solver, stored, way, budget)).threads(budget) else None
 
 
 def _cause(route: Route, routes: dict[str, Route], budget: Budget) -> str:

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import zarr
 
 import pipeline
 from pipeline.core.memory import Card
@@ -41,6 +42,13 @@ def test_commands_without_a_gpu_path_refuse_it():
     for command in (lambda **given: model.transform(values, **given), model.reconstruct):
         with pytest.raises(SettingsError, match="'device' does not apply"):
             command(device="cuda")
+
+
+@pytest.mark.parametrize(("samples", "is_kept"), [(10**6, True), (10**8, False)])
+def test_one_long_pass_is_streamed_for_its_checkpoints(samples, is_kept, monkeypatch, tmp_path):
+    offer_card(monkeypatch, 1e12)
+    zarr.create_array(tmp_path / "in.zarr", shape=(samples, 512), chunks=(32_768, 512), dtype="f4")[0] = 1
+    assert ("kept on the GPU" in str(pipeline.plan(tmp_path / "in.zarr", scores=False, device="cuda"))) == is_kept
 
 
 def test_the_plan_counts_the_cards_memory(monkeypatch):

@@ -31,10 +31,15 @@ def small_tiles(small_blocks, monkeypatch):
     monkeypatch.setattr(card_costs, "_MOST_CELLS", 300)
 
 
+@pytest.fixture
+def streamed(monkeypatch):
+    monkeypatch.setattr(Panels, "can_keep_on_card", False)
+
+
 @pytest.fixture(params=["kept", "streamed"])
-def way(request, monkeypatch):
+def way(request):
     if request.param == "streamed":
-        monkeypatch.setattr(Panels, "can_keep_on_card", False)
+        request.getfixturevalue("streamed")
     return request.param
 
 
@@ -43,8 +48,8 @@ def way(request, monkeypatch):
 @pytest.mark.parametrize("seed", range(240))
 def test_any_settings(seed, small_tiles, request, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "fit", fit)
-    if seed % 5 == 0:
-        monkeypatch.setattr(Panels, "can_keep_on_card", False)
+    if seed % 5 < 2:
+        request.getfixturevalue("streamed")
     together.test_fit_transform_and_reconstruct(seed, None, request, tmp_path)
 
 
@@ -215,7 +220,7 @@ def resumed(run, folds, last, first="cpu", second="cuda"):
 
 
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
-def test_a_pass_resumes_on_the_other_device(first, second, folds, small_tiles, single_first, tmp_path):
+def test_a_pass_resumes_on_the_other_device(first, second, folds, streamed, small_tiles, single_first, tmp_path):
     values = low_rank(900, 40).astype("f4")
     path = store(values, tmp_path / "in.zarr", (25, 40))
     run = partial(pipeline.fit, path, n_components=4, scores=False, output=tmp_path / "out.zarr")
@@ -232,7 +237,7 @@ def test_a_step_up_resumes_on_the_gpu_from_any_fold(folds, way, small_blocks, si
         assert_matches(resumed(run, folds, last), expected)
 
 
-def test_the_rounding_that_a_cpu_measured_still_counts(folds, tmp_path, monkeypatch):
+def test_the_rounding_that_a_cpu_measured_still_counts(folds, streamed, tmp_path, monkeypatch):
     monkeypatch.setattr("pipeline.linalg.planner.COMPILED_FROM_BYTES", np.inf)
     monkeypatch.setattr("pipeline.linalg.planner.SINGLE_FROM_FLOPS", 0)
     monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 20_000_000)
