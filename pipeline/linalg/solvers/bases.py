@@ -1,4 +1,4 @@
-"""Orthonormal bases in blocks. Their matrices are tall, and are held as the device holds them; small ones are arrays."""
+"""Orthonormal bases in blocks. The device holds their tall matrices; small ones are plain arrays."""
 
 from typing import Any
 
