@@ -104,7 +104,7 @@ def plan(settings: Settings, written: bool = False) -> Plan:
     shortage = workspace.shortage(route.scratch_bytes, route.problem.output_bytes(route.modes))
     layout, panels, threads = data.layout, route.matrix.panels, route.folds(budget)
     passes = route.reads(route.sweeps)
-    lines = route.matrix.tiling(route.cost.kernel, joined=True).lines()
+    lines = route.matrix.tiling(route.cost.kernel).lines()
     restaging = route.restaged and 2 * route.stored.restaging_scan.segment_count(0) - 1
     notes = (*data.source.notes, *data.extents(list(settings.select or ())), *caveats, *_notes(route), shortage)
     return Plan(

@@ -52,7 +52,10 @@ def outer_index(index: Index) -> Any:
 
 
 def even_slices(size: int, longest: int) -> Iterator[slice]:
-    count = -(-size // longest)
+    return even_parts(size, -(-size // longest))
+
+
+def even_parts(size: int, count: int) -> Iterator[slice]:
     return (slice(size * i // count, size * (i + 1) // count) for i in range(count))
 
 

@@ -133,7 +133,7 @@ class Matrix(ABC):
         used = self.recipe.center * (1 + (self._degrees_used if regressed else 0))
         return max(0, min(samples - used, self.facts.n_active))
 
-    def tiling(self, kernel: Kernel[Any], known: Known | None = None, joined: bool = False) -> Tiling:
+    def tiling(self, kernel: Kernel[Any], known: Known | None = None, joined: bool = True) -> Tiling:
         live, known = self.known.census and self.live, {**(known or self.known.learnt or {}), "fill": self.known.fill}
         panels = (self.joined if joined else self.panels).without_readers()
         census = self.known.census

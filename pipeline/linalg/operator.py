@@ -91,7 +91,8 @@ class Operator:
         matrix, name = self._matrix, f"{self._matrix.attempt}-state"
         if saved := matrix.runtime.checkpoints.load(name):
             state, matrix.known = saved.value
-            state, saved = state.moved(self.device.put), None
+            del saved
+            state = state.moved(self.device.put)
         saved_at = time.monotonic()
         while not finished(state):
             state = step(state)

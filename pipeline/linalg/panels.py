@@ -116,7 +116,7 @@ class Panels:
             from scipy.sparse import hstack
 
             return hstack(parts, format="csr")
-        if not isinstance(parts[0], np.ndarray) and not hasattr(parts[0], "toarray"):  # NumPy hands these to CuPy
+        if self.on_card:  # NumPy hands these to CuPy
             return np.concatenate(parts, axis=1)
         parts = [part.toarray() if hasattr(part, "toarray") else part for part in parts]
         return np.concatenate(parts, axis=1, out=buffer("panel", (len(parts[0]), self.short), self.layout.dtype))

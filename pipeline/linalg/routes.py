@@ -108,6 +108,11 @@ class Way(NamedTuple):
     compiled: bool = False
     on_card: bool = False  # it is kept in the GPU's memory
 
+    @property
+    def on_host(self) -> bool:
+        """Whether it is kept in the host's."""
+        return self.kept and not self.on_card
+
 
 @dataclass(frozen=True)
 class Route:
@@ -214,7 +219,7 @@ class Route:
             preparing = card_costs.CELL_SECONDS
             reading += self.sweeps * card_costs.sending_seconds(panels) * (not self.way.on_card)
         seconds = self.cost.seconds + reading + self.sweeps * (cells * preparing + _STEP_SECONDS * bool(kernel.width))
-        if self.way.kept and not self.way.on_card:
+        if self.way.on_host:
             seconds += self.stored.scan.read_seconds + _KEEPING_SECONDS * panels.scan.nbytes
         if self.restaged:
             seconds += self._restaging_seconds
@@ -223,7 +228,7 @@ class Route:
         seconds *= doubt_of(self.cost)
         if self.way.on_card:
             seconds += self.stored.keeping(panels).scan.read_seconds + card_costs.sending_seconds(panels)
-        seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * (self.way.kept and not self.way.on_card)
+        seconds += _COMPILING_SECONDS * self.way.compiled + _LEAST_GAIN * self.way.on_host
         seconds += sum(job.scan.read_seconds for job in self.survey.passes)
         return seconds + (self.screening.seconds if self.screening else 0)
 
@@ -250,8 +255,7 @@ class Route:
         readers = max(self.matrix.panels.scan.resident_bytes, self.stored.scan.resident_bytes)
         design = self.problem.recipe.design
         resident = readers + self.problem.data.layout.n_samples * (design.sample_bytes if design else 0)
-        resident += COMPILER_BYTES * self.way.compiled
-        resident += self.stored.layout.nbytes * (self.way.kept and not self.way.on_card)
+        resident += COMPILER_BYTES * self.way.compiled + self.stored.layout.nbytes * self.way.on_host
         resident += 3 * self.stored.layout.n_features * bool(self.screening)
         resident += 16 * self.stored.layout.n_samples * any(job.measures for job in self.survey.passes)
         footprints = [replace(each, resident=resident) for each in footprints]

@@ -62,7 +62,7 @@ class TallMatrix(Matrix):
     def _pass(self, learnt: int, kernel: Kernel[Any], known: Known) -> Any:
         """The next pass to run, once the first `learnt` steps have their statistics."""
         steps = min(learnt, len(self.recipe.head.steps))
-        step, tiling = self.recipe.steps[steps], self.tiling(kernel, known, joined=True)
+        step, tiling = self.recipe.steps[steps], self.tiling(kernel, known)
         if isinstance(step, Regression):
             return RegressionPass(self.joined.scan, tiling, steps, step)
         return SumPass(self.joined.scan, tiling, steps, step.needs is Statistic.MEAN, kernel)
@@ -154,7 +154,7 @@ class TallMatrix(Matrix):
     def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:
         panels, modes = self.panels, table.modes
         directions, sink = np.broadcast_to(0.0, (panels.short, modes)), Gather(panels.score_grid(modes), float)
-        scoring = ScorePass(self.joined.scan, self.tiling(Squares(), joined=True), directions, directions[0], sink)
+        scoring = ScorePass(self.joined.scan, self.tiling(Squares()), directions, directions[0], sink)
         spooled = panels.long * modes * panels.layout.score_dtype.itemsize * (scores and not sink.grid.is_regular)
         held = 8 * (3 * panels.short * modes + 2 * self.data.layout.n_features * table.height)
         return [scoring] * scores, held, spooled
@@ -179,6 +179,6 @@ class TallMatrix(Matrix):
         layout, (offset, factor) = self.panels.layout, self.recipe.tail_as_one(self._learnt)
         directions, grid = short * factor[:, None], self.panels.score_grid(short.shape[1])
         sink = output.sink("scores", (*layout.sample_dims, MODE), grid, layout.score_dtype, attrs)
-        tiling = self.tiling(Squares(), self._learnt, joined=True)
+        tiling = self.tiling(Squares(), self._learnt)
         job = ScorePass(self.joined.scan, tiling, directions.astype(self.dtype, order="C"), -offset @ directions, sink)
         output.collect("scores", self.once("scores", lambda: self._run(job, "Scores", "scores")))

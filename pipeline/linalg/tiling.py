@@ -35,6 +35,11 @@ class Tiling:
     def device(self) -> Device:
         return cuda_device(self.dtype) if self.card else device_of(self.compiled, self.lines())
 
+    @property
+    def _fills_on_host(self) -> bool:
+        """So even a GPU's tiles visit the host, and must be of its size."""
+        return self.recipe.missing == "iterate"
+
     def lines(self, itemsize: int | None = None) -> int:
         """Of the long side, in one tile."""
         itemsize = itemsize or self.recipe.tile_dtype(self.dtype).itemsize
@@ -43,7 +48,7 @@ class Tiling:
             lines = cached_tile_length(self.panels.short, self.square)
         elif self.compiled and itemsize == 8 and self.panels.short <= MOST_NARROW and not self.panels.wide:
             lines = narrow_tile_length(self.panels.short)
-        elif self.card and self.recipe.missing != "iterate":  # whose tiles visit the host
+        elif self.card and not self._fills_on_host:
             lines = card_costs.tile_length(self.panels.short, self.card)
         return min(self.panels.lines, lines)
 
@@ -94,7 +99,7 @@ class Tiling:
     def work_bytes(self, width: int = 0) -> int:
         """Of one fold whose tiles are multiplied by `width` columns. It holds for a later attempt in float64 too."""
         panels, short, lines = self.panels, self.panels.short, self.lines()
-        if self.card and self.recipe.missing != "iterate":  # only numbers for each row and column reach the host
+        if self.card and not self._fills_on_host:  # only numbers for each row and column reach the host
             rows, columns = (short, lines) if panels.wide else (lines, short)
             counted = panels.lines if panels.packed else lines
             steps = self.recipe.work_bytes(rows, 0) + self.recipe.work_bytes(0, columns)

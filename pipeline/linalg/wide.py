@@ -31,17 +31,17 @@ class WideMatrix(Matrix):
 
     def _balancing(self) -> VariancePass:
         measuring = self.recipe.first(self.recipe.place_of(STD) + 1)
-        tiling = replace(self.tiling(Squares(), joined=True), recipe=measuring)
+        tiling = replace(self.tiling(Squares()), recipe=measuring)
         return VariancePass(self.joined.scan, tiling, self.weights)
 
     def _counting(self) -> SumPass[Array]:
         centring = replace(self.recipe.first(self.recipe.place_of(MEAN) + 1), design=None)
-        tiling = replace(self.tiling(Squares(), joined=True), recipe=centring)
+        tiling = replace(self.tiling(Squares()), recipe=centring)
         return SumPass(self.joined.scan, tiling, self.weights, Squares())
 
     def _summing(self, kernel: Kernel[Total]) -> SumPass[Total]:
         with_squares = self.known.facts is None and bool(kernel.width)  # other totals hold them
-        return SumPass(self.joined.scan, self.tiling(kernel, joined=True), self.weights, kernel, with_squares)
+        return SumPass(self.joined.scan, self.tiling(kernel), self.weights, kernel, with_squares)
 
     def passes(self, kernel: Kernel[Any]) -> list[Job[Any]]:
         balancing = [self._balancing()] if self._balances else []
@@ -91,7 +91,7 @@ class WideMatrix(Matrix):
 
     def closing(self, table: FeatureTable, scores: bool) -> tuple[list[Job[Any]], int, int]:
         basis = np.broadcast_to(0.0, (self.panels.short, table.modes))
-        job = LoadingPass(self.joined.scan, self.tiling(Squares(), joined=True), self.weights, basis, table)
+        job = LoadingPass(self.joined.scan, self.tiling(Squares()), self.weights, basis, table)
         return [job], 32 * basis.size, 8 * self.panels.long * table.height
 
     def _loading(self, basis: Array, table: FeatureTable, name: str, joined: bool = False) -> LoadingPass:

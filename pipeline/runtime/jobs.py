@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pipeline.core.boxes import Box, Grid
+from pipeline.core.boxes import Box, Grid, even_parts
 from pipeline.core.memory import Footprint
 from pipeline.sources.source import Field
 
@@ -120,8 +120,7 @@ class Scan:
         return min(self.count if self.count < 2 * wanted else wanted, _MOST_SEGMENTS)
 
     def segments(self, partial_bytes: int) -> list[range]:
-        count = self.segment_count(partial_bytes)
-        return [range(self.count * i // count, self.count * (i + 1) // count) for i in range(count)]
+        return [range(run.start, run.stop) for run in even_parts(self.count, self.segment_count(partial_bytes))]
 
 
 class Job(ABC, Generic[Partial]):

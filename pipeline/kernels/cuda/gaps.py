@@ -47,9 +47,6 @@ class CudaGaps(Gaps):
     def of_columns(self, columns: Array) -> "CudaGaps":
         return CudaGaps(self.columns[columns], None if self.cells is None else take_rows(self.cells.T, columns).T)
 
-    def counts(self, rows: int) -> Array:
-        return super().counts(rows) if self.cells is None else _present(self.cells)
-
     def rows_with_holes(self, live_columns: Array, live_rows: Array) -> Array:
         if self.cells is None:
             return super().rows_with_holes(live_columns, live_rows)
