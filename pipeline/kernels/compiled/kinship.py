@@ -59,7 +59,7 @@ class Kinship:
             _choose_bytes(weights[variants] / heaviest * _LARGEST_PRODUCT, means[variants], missing[variants], values)
             _pack(rows.words.view(np.uint32), np.resize(variants, 4 * depth), values, left, right)
             steps = np.full(padded, np.sqrt(heaviest / _LARGEST_PRODUCT), np.float32)
-            add_strips(left, right, depth, self._triangle.size, steps, self._triangle.cells)
+            add_strips(left, right, depth, self._triangle.size, steps, self._triangle.cells, None, 0)
 
     def empty_into(self, packed: Array) -> None:
         """Centred, and with the exact trace."""

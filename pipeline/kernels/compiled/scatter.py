@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
+from pipeline.kernels.compiled import winograd
 from pipeline.kernels.compiled.loops import compiled, compiled_sums, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES, LANES
 from pipeline.kernels.compiled.sweeps import (
@@ -22,11 +23,13 @@ from pipeline.kernels.compiled.sweeps import (
     sum_of_squares,
     write_rows,
 )
+from pipeline.kernels.compiled.winograd import pair_floats, pair_integers
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
     from pipeline.kernels.compiled.vectors import (
         add_outer_product,
+        add_paired_product,
         add_to,
         converted,
         load,
@@ -38,7 +41,8 @@ if TYPE_CHECKING:
     )
 
 HAS_INTEGERS = "avx2" in FEATURES
-DEPTH = 128 if LANES < STRIP else 256  # of the rows that are packed at once; AVX2 needs them in the first cache
+# Of the rows that are packed at once. AVX2 and paired rows need them in the first cache.
+DEPTH = 129 if LANES < STRIP or winograd.PAYS else 256
 ROUGH_ROWS = 512
 _NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)
@@ -70,7 +74,8 @@ class Triangle:
             rows.for_loops() if isinstance(rows, Raw) else (Strided.of(rows), None, None, None)
         )
         squares = np.zeros(self.padded * with_diagonal)
-        _add_scatter(matrix, factors, affine, lowest, self._strips(np.float32), None, squares, self.cells)
+        steps, crosses = np.zeros((2, self.padded), np.float32) if winograd.PAYS else (None, None)
+        _add_floats(matrix, factors, affine, lowest, self._strips(np.float32), steps, crosses, squares, self.cells)
         if with_diagonal:
             self.diagonal += squares[: self.size]
 
@@ -105,7 +110,8 @@ class Triangle:
 
     def _add_rounded(self, pairs: Array, steps: Array, squares: Array) -> None:
         self.diagonal += squares
-        _add_scatter(Strided.of(pairs), None, None, None, self._strips(np.int32), steps, np.zeros(0), self.cells)
+        crosses = np.zeros(self.padded, np.int32) if winograd.PAYS else None
+        _add_integers(Strided.of(pairs), self._strips(np.int32), steps, crosses, self.cells)
 
     def diagonal_and_row_sums(self) -> Array:
         """Of the whole matrix, as the products gave it."""
@@ -119,8 +125,16 @@ class Triangle:
 
 
 @compiled
-def _add_scatter(
-    rows: Strided, factors: Any, affine: Any, lowest: Any, strips: Array, steps: Any, squares: Array, triangle: Array
+def _add_floats(
+    rows: Strided,
+    factors: Any,
+    affine: Any,
+    lowest: Any,
+    strips: Array,
+    steps: Any,
+    crosses: Any,
+    squares: Array,
+    triangle: Array,
 ) -> None:
     """`squares` is empty, or gains each column's in float64."""
     for start in range(0, rows.rows, DEPTH):
@@ -132,23 +146,35 @@ def _add_scatter(
                 vector = converted(load(strips, column * depth + k * STRIP, STRIP), squares)
                 sums = sums + vector * vector
             store(squares, column, sums)
-        add_strips(strips, strips, depth, rows.columns, steps, triangle)
+        paired = 0 if crosses is None else pair_floats(strips, depth, steps, crosses)
+        add_strips(strips, strips, depth, rows.columns, steps, triangle, crosses, paired)
 
 
 @compiled
-def add_strips(left: Array, right: Array, depth: int, size: int, steps: Any, triangle: Array) -> None:
+def _add_integers(pairs: Strided, strips: Array, steps: Array, crosses: Any, triangle: Array) -> None:
+    for start in range(0, pairs.rows, DEPTH):
+        depth = min(DEPTH, pairs.rows - start)
+        _pack(pairs, start, depth, None, None, None, strips)
+        paired = 0 if crosses is None else pair_integers(strips, depth, crosses)
+        add_strips(strips, strips, depth, pairs.columns, steps, triangle, crosses, paired)
+
+
+@compiled
+def add_strips(
+    left: Array, right: Array, depth: int, size: int, steps: Any, triangle: Array, crosses: Any, paired: int
+) -> None:
     """`triangle += left.T @ right`, which are strips × `depth` × `STRIP`.
 
-    Integers are multiplied by the `steps` of their row and column.
+    Sums are multiplied by the `steps` of their row and column, if any. The first `paired` rows go by `winograd`.
     """
     origin, held = 0, on_stack(left.dtype, _SUMS)
     for first in range(0, size, STRIP):
         for column in range(first, min(first + STRIP, size), LANES):
             corner = origin - first * STRIP + column - first
             # Beside the diagonal only half of the columns are wanted, so twice the rows fit in the registers.
-            _add_patch(left, right, depth, column, column, _HALF, held, steps, triangle, corner)
+            _add_patch(left, right, depth, column, column, _HALF, held, steps, triangle, corner, crosses, paired)
             for row in range(column + _HALF, size, _HEIGHT):
-                _add_patch(left, right, depth, row, column, LANES, held, steps, triangle, corner)
+                _add_patch(left, right, depth, row, column, LANES, held, steps, triangle, corner, crosses, paired)
         origin += -((first - size) // STRIP) * STRIP * STRIP
 
 
@@ -164,17 +190,28 @@ def _add_patch(
     steps: Any,
     triangle: Array,
     corner: int,
+    crosses: Any,
+    paired: int,
 ) -> None:
     """The `_SUMS` cells of so many `lanes`, from this row and column on. Row 0 would begin at the `corner`."""
     place, sums = corner + row * STRIP, zeros(left, _SUMS)
     for ahead in range(0, _HEIGHT * STRIP, 16):
         prefetch(triangle, place + ahead)
     of_rows, of_columns = _packed(row, depth), _packed(column, depth)
-    for k in range(0, depth * STRIP, STRIP):
+    if crosses is not None:
+        for k in range(0, paired * STRIP, 3 * STRIP):
+            x, y = of_rows + k, of_columns + k
+            # In the other order, LLVM runs out of registers.
+            sums = add_outer_product(sums, left, x + 2 * STRIP, load(right, y + 2 * STRIP, lanes))
+            sums = add_paired_product(sums, left, x, x + STRIP, load(right, y, lanes), load(right, y + STRIP, lanes))
+    for k in range(paired * STRIP, depth * STRIP, STRIP):
         sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, lanes))
     store(held, 0, sums)
     for i in range(_SUMS // lanes):
-        _add_row(triangle, place + i * STRIP, load(held, i * lanes, lanes), steps, row + i, column, lanes)
+        found = load(held, i * lanes, lanes)
+        if crosses is not None:
+            found = found - (repeat(crosses, row + i, lanes) + load(crosses, column, lanes))
+        _add_row(triangle, place + i * STRIP, found, steps, row + i, column, lanes)
 
 
 @inlined

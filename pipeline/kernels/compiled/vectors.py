@@ -45,6 +45,12 @@ def _lanes(builder: Any, first: Any, second: Any, wanted: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(ir.IntType(32), len(wanted)), wanted))
 
 
+def _repeated(context: Any, builder: Any, array: Any, arguments: Any, lanes: int, ahead: int = 0) -> Any:
+    place = builder.add(arguments[1], cgutils.intp_t(ahead))
+    one = builder.load(_address(context, builder, array, (arguments[0], place), Vector(array.dtype, 1)), align=1)
+    return _lanes(builder, one, one, [0] * lanes)
+
+
 @_instruction
 def load(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     """So many values, from this place in the array's memory on."""
@@ -70,8 +76,7 @@ def repeat(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     vector = Vector(array.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        one = builder.load(_address(context, builder, array, arguments, Vector(array.dtype, 1)), align=1)
-        return _lanes(builder, one, one, [0] * vector.lanes)
+        return _repeated(context, builder, array, arguments, vector.lanes)
 
     return vector(array, types.intp, lanes), emit
 
@@ -96,8 +101,8 @@ def converted(_: Any, vector: Any, like: Any) -> Any:
     return result(vector, like), emit
 
 
-def _define(operation: Any, instruction: str, **options: Any) -> None:
-    """Lane by lane. The second operand may be one integer."""
+def _define(operation: Any, instruction: str) -> None:
+    """Lane by lane. The second operand may be one integer. Integers wrap around."""
 
     @_instruction
     def apply(_: Any, first: Any, second: Any) -> Any:
@@ -108,7 +113,9 @@ def _define(operation: Any, instruction: str, **options: Any) -> None:
                     vector, context.cast(builder, other, second, first.dtype), cgutils.int32_t(0)
                 )
                 other = _lanes(builder, one, one, [0] * first.lanes)
-            return getattr(builder, instruction)(vector, other, **options)
+            if isinstance(first.dtype, types.Float):
+                return getattr(builder, f"f{instruction}")(vector, other, flags=["contract"])
+            return getattr(builder, instruction)(vector, other)
 
         return first(first, second), emit
 
@@ -121,11 +128,12 @@ def _define(operation: Any, instruction: str, **options: Any) -> None:
     overload(operation)(implement)
 
 
-_define(operator.add, "fadd", flags=["contract"])
-_define(operator.sub, "fsub", flags=["contract"])
-_define(operator.mul, "fmul", flags=["contract"])
+_define(operator.add, "add")
+_define(operator.sub, "sub")
+_define(operator.mul, "mul")
 _define(operator.and_, "and_")
 _define(operator.or_, "or_")
+_define(operator.xor, "xor")
 _define(operator.lshift, "shl")
 _define(operator.rshift, "lshr")
 
@@ -137,9 +145,9 @@ def times_row(_: Any, vector: Any, factors: Any, row: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         if factors == types.none:
             return arguments[0]
-        one = builder.load(_address(context, builder, factors, arguments[1:], Vector(factors.dtype, 1)), align=1)
+        factor = _repeated(context, builder, factors, arguments[1:], vector.lanes)
         # Given no flags, numba would let it be fused with the next addition.
-        return builder.fmul(arguments[0], _lanes(builder, one, one, [0] * vector.lanes), flags=["nsz"])
+        return builder.fmul(arguments[0], factor, flags=["nsz"])
 
     return vector(vector, factors, types.intp), emit
 
@@ -154,32 +162,69 @@ def where_at_least(_: Any, value: Any, lowest: Any, then: Any, otherwise: Any) -
     return then(value, value, then, then), emit
 
 
-@_instruction
-def add_outer_product(_: Any, total: Any, array: Any, index: Any, vector: Any) -> Any:
-    """`total` is several rows as long as the vector. Each gains the vector times a value, from this place on.
+def _registers(builder: Any, vector: Any, lanes: int = REGISTER_LANES) -> list[Any]:
+    return [_lanes(builder, vector, vector, list(range(i, i + lanes))) for i in range(0, vector.type.count, lanes)]
 
-    An int32 stands for two integers of 16 bits, and a uint32 for four bytes. All their products are added.
-    """
+
+def _joined(builder: Any, registers: list[Any]) -> Any:
+    while len(registers) > 1:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        registers = [_lanes(builder, a, b, list(range(2 * a.type.count))) for a, b in pairs]
+    return registers[0]
+
+
+@_instruction
+def add_products(_: Any, total: Any, first: Any, second: Any) -> Any:
+    """Lane by lane. An int32 stands for two integers of 16 bits, and a uint32 for four bytes; all their products count."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        def register(whole: Any, start: int) -> Any:
-            return _lanes(builder, whole, whole, list(range(start, start + lanes)))
+        operands = zip(*(_registers(builder, each) for each in arguments), strict=True)
+        return _joined(builder, [_add_products(builder, total.dtype, *each) for each in operands])
 
-        sums, lanes = [], min(REGISTER_LANES, vector.lanes)
-        for start in range(0, total.lanes, lanes):
-            place = builder.add(arguments[2], cgutils.intp_t(start // vector.lanes))
-            one = builder.load(
-                _address(context, builder, array, (arguments[1], place), Vector(array.dtype, 1)), align=1
-            )
-            operands = register(arguments[3], start % vector.lanes), _lanes(builder, one, one, [0] * lanes)
-            sums.append(_add_products(builder, total.dtype, register(arguments[0], start), *operands))
-        while len(sums) > 1:
-            sums = [
-                _lanes(builder, a, b, list(range(2 * a.type.count))) for a, b in zip(sums[::2], sums[1::2], strict=True)
-            ]
-        return sums[0]
+    return total(total, total, total), emit
+
+
+@_instruction
+def add_outer_product(_: Any, total: Any, array: Any, index: Any, vector: Any) -> Any:
+    """`total` is several rows as long as the vector. Each gains the vector times a value, from this place on."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        lanes = min(REGISTER_LANES, vector.lanes)
+        sums, columns = _registers(builder, arguments[0], lanes), _registers(builder, arguments[3], lanes)
+        for i in range(len(sums)):
+            row = _repeated(context, builder, array, arguments[1:3], lanes, i // len(columns))
+            sums[i] = _add_products(builder, total.dtype, sums[i], columns[i % len(columns)], row)
+        return _joined(builder, sums)
 
     return total(total, array, types.intp, vector), emit
+
+
+@_instruction
+def add_paired_product(
+    _: Any, total: Any, array: Any, index: Any, next_index: Any, vector: Any, next_vector: Any
+) -> Any:
+    """Two of those outer products in one, as in `winograd`: each row gains (x₀ + y₁)(x₁ + y₀)."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        sums, first, second = (_registers(builder, arguments[i]) for i in (0, 4, 5))
+        for i in range(len(sums)):
+            row, column = divmod(i, len(first))
+            x = [_repeated(context, builder, array, (arguments[1], k), REGISTER_LANES, row) for k in arguments[2:4]]
+            pair = _added(builder, total.dtype, x[0], second[column]), _added(builder, total.dtype, x[1], first[column])
+            sums[i] = _add_products(builder, total.dtype, sums[i], *pair)
+        return _joined(builder, sums)
+
+    return total(total, array, types.intp, types.intp, vector, vector), emit
+
+
+def _shorts(builder: Any, register: Any) -> Any:
+    return builder.bitcast(register, ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES))
+
+
+def _added(builder: Any, dtype: Any, first: Any, second: Any) -> Any:
+    if isinstance(dtype, types.Float):
+        return builder.fadd(first, second, flags=["nsz"])
+    return builder.bitcast(builder.add(_shorts(builder, first), _shorts(builder, second)), first.type)
 
 
 def _add_products(builder: Any, dtype: Any, total: Any, first: Any, second: Any) -> Any:
@@ -191,7 +236,7 @@ def _add_products(builder: Any, dtype: Any, total: Any, first: Any, second: Any)
         return builder.fadd(total, builder.fmul(first, second, flags=["contract"]), flags=["contract"])
     if dtype == types.uint32:  # the second's bytes are signed
         return call(f"avx512.vpdpbusd.{32 * REGISTER_LANES}", total, first, second)
-    shorts = [builder.bitcast(each, ir.VectorType(ir.IntType(16), 2 * REGISTER_LANES)) for each in (first, second)]
+    shorts = _shorts(builder, first), _shorts(builder, second)
     # LLVM joins these two instructions into one where the CPU has VNNI.
     return builder.add(total, call("avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "avx2.pmadd.wd", *shorts))
 
@@ -219,6 +264,20 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
 @_instruction
 def count_ones(_: Any, word: Any) -> Any:
     return types.int64(word), lambda _, builder, __, arguments: builder.ctpop(*arguments)
+
+
+@_instruction
+def bit_length(_: Any, vector: Any) -> Any:
+    """Of the largest of these unsigned integers."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        (whole,), bits = arguments, vector.dtype.bitwidth
+        kind, name = ir.FunctionType(whole.type.element, [whole.type]), f"llvm.vector.reduce.or.v{vector.lanes}i{bits}"
+        used = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [whole])
+        leading = context.cast(builder, builder.ctlz(used, cgutils.false_bit), vector.dtype, types.intp)
+        return builder.sub(cgutils.intp_t(bits), leading)
+
+    return types.intp(vector), emit
 
 
 @_instruction
