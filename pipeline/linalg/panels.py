@@ -12,6 +12,7 @@ from pipeline.core.buffers import buffer
 from pipeline.core.location import Location
 from pipeline.kernels.cuda.card import using_card
 from pipeline.labels.layout import Layout
+from pipeline.linalg.bit_keeping import KeptInBits
 from pipeline.linalg.card_keeping import CallsOnCard, KeptOnCard
 from pipeline.runtime import jobs
 from pipeline.runtime.copying import Copy
@@ -176,11 +177,18 @@ class Panels:
         spools = [field.reader for field in self.restaged(folder).layout.fields if isinstance(field.reader, Spool)]
         return Copy(list(zip(self.layout.fields, spools, strict=True)), encodes=False)
 
-    def kept(self, restaged: bool, on_card: bool) -> "Panels":
+    def kept(self, restaged: bool, on_card: bool, compiled: bool) -> "Panels":
         """The same matrix, read from memory, in the panels that it would otherwise have. `keep` fills it."""
-        fields, kind = self.layout.fields, (CallsOnCard if self.holds_calls else KeptOnCard) if on_card else Kept
-        kept = tuple(replace(f, chunks=self._recut(f) if restaged else f.chunks, reader=kind()) for f in fields)
-        return Panels(replace(self.layout, fields=kept), self.wide, on_card=on_card)
+        fields = []
+        for field, slabs in self.restaging_scan.parts:
+            by_columns = restaged and self.wide and self.layout.sample_dims == field.dims[:1]
+            if on_card:
+                reader: Kept = CallsOnCard() if self.holds_calls else KeptOnCard()
+            else:
+                in_bits = compiled and by_columns and KeptInBits.suits(field, slabs)
+                reader = KeptInBits(field, slabs) if in_bits else Kept()
+            fields.append(replace(field, chunks=self._recut(field) if restaged else field.chunks, reader=reader))
+        return Panels(replace(self.layout, fields=tuple(fields)), self.wide, on_card=on_card)
 
     def keeping(self, kept: "Panels") -> Keeping:
         scan = self.restaging_scan if self.can_restage else self.scan
@@ -189,8 +197,7 @@ class Panels:
             job.around = using_card
         return job
 
-    def keep(self, restaged: bool, on_card: bool, runtime: Runtime) -> "Panels":
-        kept = self.kept(restaged, on_card)
+    def keep(self, kept: "Panels", runtime: Runtime) -> "Panels":
         runtime.run(self.keeping(kept).allocate(), "Reading", None)
         return kept
 

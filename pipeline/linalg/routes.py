@@ -147,10 +147,13 @@ class Route:
         data = problem.picked if problem.picked and not panels.wide else problem.data
         return kind(data, panels, problem.recipe, problem.weights, self.dtype, compiled, problem.card)
 
+    def _kept(self) -> Panels:
+        return self.stored.kept(self.way.restaged, self.way.on_card, self.way.compiled)
+
     def stage(self, folder: Location, runtime: Runtime) -> Panels:
         """Make the copy that it needs, if any."""
         if self.way.kept:
-            return self.stored.keep(self.way.restaged, self.way.on_card, runtime)
+            return self.stored.keep(self._kept(), runtime)
         if self.stashes:
             return Panels(stashed(self.stored.layout, folder), wide=False)
         return self.stored.restage(folder, runtime) if self.restaged else self.stored
@@ -159,7 +162,7 @@ class Route:
     def matrix(self) -> Matrix:
         """Used only to size the passes."""
         if self.way.kept:
-            return self.matrix_of(self.stored.kept(self.way.restaged, self.way.on_card))
+            return self.matrix_of(self._kept())
         return self.matrix_of(self.stored.restaged(self.problem.scratch) if self.restaged else self.stored)
 
     @cached_property
