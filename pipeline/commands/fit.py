@@ -123,7 +123,8 @@ def fit_data(session: Session, data: Data, settings: Settings, parent: Result | 
     footprints = replace(outcome.route, modes=modes.number).output_footprints  # only now is a fraction a count
     runtime.threads = memory.threads_or_refuse(footprints, runtime.budget, f"Writing {modes.number:,} modes")
     turn = partial(moments.follow, parent, output) if parent else None
-    with machine.blas_for(0 if problem.card else matrix.panels.short):
+    mixing_side = round((matrix.panels.short * modes.number**2) ** (1 / 3))  # of an eigenproblem that takes as long
+    with machine.blas_for(0 if problem.card else mixing_side):
         write_factors(matrix, modes, settings.scores, output, turn)
     output.put(summary.mode_variables(outcome, modes, matrix))
 

@@ -175,7 +175,7 @@ def _joined(builder: Any, registers: list[Any]) -> Any:
 
 @_instruction
 def add_products(_: Any, total: Any, first: Any, second: Any) -> Any:
-    """Lane by lane. An int32 stands for two integers of 16 bits, and a uint32 for four bytes; all their products count."""
+    """Lane by lane. An int32 stands for two integers of 16 bits and a uint32 for four bytes, which all count."""
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         operands = zip(*(_registers(builder, each) for each in arguments), strict=True)
