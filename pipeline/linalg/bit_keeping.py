@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from pipeline.core.boxes import Array, Grid, Index, even_slices, shape_of
+from pipeline.core.boxes import Array, Grid, even_slices, shape_of
 from pipeline.core.buffers import buffer, pages
 from pipeline.kernels.device import PATCH_COLUMNS, PATCH_ROWS
 from pipeline.runtime.keeping import Kept
@@ -42,7 +43,7 @@ class KeptInBits(Kept):
         size = (field.shape[0] * self._patches + 2) * PATCH_COLUMNS * self._dtype.itemsize
         self.array = pages(size)[:size].view(f"u{self._dtype.itemsize}")
 
-    def fill(self, reader: Reader, index: Index, out: Array) -> None:
+    def fill(self, reader: Reader, index: Any, out: Array) -> None:
         from pipeline.kernels.compiled.bit_packing import pack
 
         if (values := reader.read(index, out)) is not out:
@@ -53,7 +54,7 @@ class KeptInBits(Kept):
         for band, (low, high) in enumerate(pairwise(self._edges[first : last + 1] - top), first):
             start = pack(slab[low:high], self.array, start, self._places[band], self._sizes[band], room)
 
-    def read(self, index: Index, out: Array) -> Array:
+    def read(self, index: Any, out: Array) -> Array:
         from pipeline.kernels.compiled.bit_packing import unpack
 
         shape = shape_of(index)

@@ -58,8 +58,9 @@ class Bench:
 
     def beside_peers(self, entries: list[Entry], slow: float) -> list[str]:
         results = [(entry, [facts]) for entry, facts in map(self.first_run, entries)]
-        for _ in range(self.repeats - 1):
-            for entry, runs in results:
+        for number in range(1, self.repeats):
+            # In turns, since a run finds fresh memory cheaper after one that has just freed some.
+            for entry, runs in reversed(results) if number % 2 else results:
                 if runs[0].get("seconds", self.seconds) < (2 * slow if "ours" in entry.contestant else slow):
                     runs.append(self.run(entry))
         times = [each["seconds"] for each in results[0][1] if "seconds" in each] if results else []
