@@ -10,7 +10,7 @@ from hypothesis import settings
 import pipeline
 from pipeline.commands import scoring, transform
 from pipeline.kernels import cutting
-from pipeline.linalg import planner, routes
+from pipeline.linalg import bit_keeping, planner, routes
 from pipeline.linalg.solvers import symmetric
 from pipeline.runtime import jobs, machine
 
@@ -62,6 +62,7 @@ def kept(monkeypatch, small_blocks):
     """Keep the decoded input in memory."""
     monkeypatch.setattr(machine, "spare_bytes", lambda: 10**9)
     monkeypatch.setattr(routes, "_LEAST_GAIN", -1000)
+    monkeypatch.setattr(bit_keeping, "_FEWEST_COLUMNS", bit_keeping.PATCH_COLUMNS)
 
 
 @pytest.fixture

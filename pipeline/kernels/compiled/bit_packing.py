@@ -58,7 +58,9 @@ def pack(band: Array, words: Array, start: int, places: Array, sizes: Array, roo
 
 
 @compiled
-def unpack(words: Array, places: Array, sizes: Array, edges: Array, columns: int, first: int, last: int, out: Array) -> int:
+def unpack(
+    words: Array, places: Array, sizes: Array, edges: Array, columns: int, first: int, last: int, out: Array
+) -> int:
     """Every band's patches from the `first` until the `last`. Returns the column at which `out` then begins.
 
     The bands' rows lie between the `edges`. Two vectors beyond a patch may be read.
