@@ -63,6 +63,7 @@ def kept(monkeypatch, small_blocks):
     monkeypatch.setattr(machine, "spare_bytes", lambda: 10**9)
     monkeypatch.setattr(routes, "_LEAST_GAIN", -1000)
     monkeypatch.setattr(bit_keeping, "_FEWEST_COLUMNS", bit_keeping.PATCH_COLUMNS)
+    monkeypatch.setattr(bit_keeping, "_SMALLEST_SLAB", 0)
 
 
 @pytest.fixture

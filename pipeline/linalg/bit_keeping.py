@@ -13,7 +13,8 @@ from pipeline.kernels.device import PATCH_COLUMNS, PATCH_ROWS
 from pipeline.runtime.keeping import Kept
 from pipeline.sources.source import Field, Reader
 
-_FEWEST_ROWS = 4  # of a slab; the first row of each takes all its bits
+_FEWEST_ROWS = 6  # of a slab; the first row of each takes all its bits
+_SMALLEST_SLAB = 20_000_000  # bytes; memory comes in pages of 2 MB, so a smaller one would spare too few of them
 _FEWEST_COLUMNS = 64 * PATCH_COLUMNS
 
 
@@ -32,10 +33,11 @@ class KeptInBits(Kept):
     @staticmethod
     def suits(field: Field, slabs: Grid) -> bool:
         is_large = slabs.steps[0] >= _FEWEST_ROWS and math.prod(field.shape[1:]) >= _FEWEST_COLUMNS
+        is_large &= slabs.cells * field.dtype.itemsize >= _SMALLEST_SLAB
         return is_large and field.dtype.char in "fd" and slabs.count == slabs.counts[0]
 
     def allocate(self, field: Field) -> None:
-        """Each slab has room for all its bits. What it leaves is never touched, and so takes no memory."""
+        """Each slab has room for all its bits. The whole pages that it leaves untouched take no memory."""
         bands = (band for rows in self._slabs.lengths() for band in even_slices(rows, PATCH_ROWS))
         self._edges = np.cumsum([0, *(band.stop - band.start for band in bands)])
         self._places = np.empty((len(self._edges) - 1, self._patches), np.intp)

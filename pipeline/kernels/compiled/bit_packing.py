@@ -1,8 +1,8 @@
 """A matrix without loss in fewer bits, at about the speed of copying it (Lemire and Boytsov, 2015).
 
 It is cut into patches of a few rows × `WIDTH` columns. A patch holds its first row, and then each row's difference from
-the one before, as integers in as many bits as the largest needs. So land takes no bits, nor do the leading digits that
-a temperature shares with the last, and no patch takes more room than it had.
+the one before, as integers in as many bits as the largest needs. So a patch of land takes only its first row, the
+leading digits that a temperature shares with the last take nothing, and no patch takes more room than it had.
 """
 
 from typing import TYPE_CHECKING

@@ -41,8 +41,8 @@ if TYPE_CHECKING:
     )
 
 HAS_INTEGERS = "avx2" in FEATURES
-# Of the rows that are packed at once. AVX2 and paired rows need them in the first cache.
-DEPTH = 129 if LANES < STRIP or winograd.PAYS else 256
+# Of the rows that are packed at once. Paired rows go in threes; they and AVX2 need all in the first cache.
+DEPTH = 3 * 43 if winograd.PAYS else 128 if LANES < STRIP else 256
 ROUGH_ROWS = 512
 _NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
 _DITHER = np.random.default_rng(0).random(2**14, np.float32)

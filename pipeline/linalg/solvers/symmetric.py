@@ -85,8 +85,20 @@ def _solve_exactly(operator: Operator, target: Target) -> Spectrum:
     least = _LEAST_ROUNDING[operator.dtype.itemsize]
     rounding = _SAFETY * (np.sqrt(summed.rounding() ** 2 @ shares) + least)
     solving = (8 + np.sqrt(operator.size)) * UNIT_ROUNDOFF * spectrum[0] + operator.noise
-    errors = rounding * (np.abs(values) + scatter.diagonal() @ shares) + solving
+    errors = rounding * (np.abs(values) + scatter.diagonal() @ shares)
+    errors = errors * _crowding(values, errors, spectrum) + solving
     floor = 2 * (solving + _SAFETY * least * spectrum[0])
     residuals = np.linalg.norm(scatter @ vectors / values[0] - vectors * (values / values[0]), axis=0) * values[0]
     rank = int((spectrum > floor).sum())
     return Spectrum(values, vectors, relative(errors, values), relative(residuals, values), rank)
+
+
+def _crowding(values: Array, errors: Array, spectrum: Array) -> Array:
+    """How many times further a value can move among others that tie with it.
+
+    The vectors of m equal eigenvalues are free to turn to where E is largest, which is about √m times vᵀEv. The safety
+    margin already covers a few.
+    """
+    reach, ascending = errors * np.sqrt(len(spectrum)), spectrum[::-1]
+    tied = ascending.searchsorted(values + reach, "right") - ascending.searchsorted(values - reach)
+    return np.asarray(np.maximum(1, np.sqrt(tied) / 2))

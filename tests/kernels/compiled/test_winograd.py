@@ -43,6 +43,14 @@ def test_floats_keep_the_accuracy_of_float32(kind, shape, monkeypatch):
     assert abs(paired.sum()) < 3e-7 * (len(exact) + (exact / np.outer(norms, norms)).sum()) + 2 * abs(plain.sum())
 
 
+def test_the_errors_of_the_crosses_do_not_line_up(monkeypatch):
+    """Tied eigenvalues move by the norm of the error."""
+    rows = np.random.default_rng(0).standard_normal((1290, 1200)).astype("f4")
+    exact = rows.T.astype(float) @ rows
+    paired, plain = (np.abs(np.linalg.eigvalsh(product(rows, monkeypatch, each) - exact)).max() for each in (True, False))
+    assert paired < 1.25 * plain
+
+
 def test_a_column_of_zeros_stays_zero_and_an_overflow_shows(monkeypatch):
     rows = np.random.default_rng(0).standard_normal((300, 40)) * (np.arange(40) != 3)
     found = product(rows, monkeypatch, True)
