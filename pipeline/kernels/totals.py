@@ -87,7 +87,7 @@ class Squares(Kernel[Array]):
 @record
 class ScatterSum(NamedTuple):
     matrix: Array  # packed until it is collected
-    probe: Array  # the diagonal of each segment's first tile: exact, and as the product gave it
+    probe: Array  # the diagonal: exact, and as the products gave it
 
     def rounding(self) -> Array:
         """The measured relative error of each diagonal entry."""
@@ -100,7 +100,8 @@ class Scatter(Kernel[ScatterSum]):
     """AᵀA.
 
     Rounding in float32 depends on the data: features with few distinct values round the same way again
-    and again, twenty times worse than others. So it is measured, on the diagonal.
+    and again, twenty times worse than others, and so do the values that follow an outlier. So it is measured, on the
+    diagonal of every tile.
     """
 
     title, square, sparse_below = "Products", True, 0.12
@@ -129,8 +130,7 @@ class Scatter(Kernel[ScatterSum]):
             product = buffer("product", matrix.shape, tile.dtype)
             lapack.packed_scatter(tile, product, add=False)
             matrix += product
-            if not probe.any():
-                probe[:] = sum_of_squares(tile), lapack.packed_diagonal(product, tile.shape[1])
+            probe += sum_of_squares(tile), lapack.packed_diagonal(product, tile.shape[1])
 
     def collect(self, total: ScatterSum) -> ScatterSum:
         return total._replace(matrix=lapack.unpacked(total.matrix, total.probe.shape[1]))
@@ -183,6 +183,17 @@ class Triangle(Kernel[Array]):
 class ProductSum(NamedTuple):
     image: Array
     squares: Array | None
+    peak: Array | None = (
+        None  # the largest sum of squares of a row of AQ in float32, unless the device has no such rows
+    )
+
+    def note_peak(self, rows: Array) -> None:
+        if self.peak is not None and rows.dtype == np.float32:
+            np.maximum(self.peak, peak_of(rows), out=self.peak)
+
+
+def peak_of(rows: Array) -> float:
+    return float(np.einsum("ij,ij->i", rows, rows).max(initial=0))
 
 
 class Product(Kernel[ProductSum]):
@@ -200,18 +211,19 @@ class Product(Kernel[ProductSum]):
         return 8 * self.block.size * (3 if sparse else 1)
 
     def start(self, size: int) -> ProductSum:
-        return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None)
+        return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None, np.zeros(1))
 
     def add(self, total: ProductSum, tile: Any) -> None:
-        image, squares = total
-        image += tile.T @ (tile @ self.block)
+        (image, squares, _), product = total, tile @ self.block
+        image += tile.T @ product
+        total.note_peak(product)
         if squares is not None:
             squares += sum_of_squares(tile)
 
     def absorb(self, total: ProductSum, other: ProductSum) -> None:
-        for own, more in zip(total, other, strict=True):
-            if own is not None:
-                own += more
+        for own, more, join in zip(total, other, (np.add, np.add, np.maximum), strict=True):
+            if own is not None and more is not None:
+                join(own, more, out=own)
 
     def squares(self, total: ProductSum) -> Array | None:
         return None if total.squares is None else total.squares.copy()

@@ -16,7 +16,7 @@ from pipeline.core.records import record
 from pipeline.errors import GapError, InputError, PipelineWarning
 from pipeline.kernels.cuda.card import using_card
 from pipeline.kernels.tile import BadValueError
-from pipeline.kernels.totals import Kernel, Total
+from pipeline.kernels.totals import Kernel, ProductSum, Total
 from pipeline.labels.layout import Data
 from pipeline.labels.weights import Weights
 from pipeline.linalg import card_costs
@@ -238,7 +238,7 @@ class Matrix(ABC):
     def sampled(self, kernel: Kernel[Total], some: slice) -> Total:
         """About the kernel's total over these of the pass's segments. Nothing is learnt from them."""
 
-    def projected(self, block: Array) -> Array | None:
+    def projected(self, block: Array) -> ProductSum | None:
         """AᵀA @ block, if the same pass can leave the components of any modes within the block."""
         return None
 

@@ -57,16 +57,19 @@ class Operator:
         """The R of A = QR."""
         return self._matrix.summed(Triangle(), "triangle")
 
-    def product(self, block: Array, last: bool = False) -> Array:
-        """AᵀA @ block. If it should be the `last`, since the modes lie within the block, that may save a later read."""
-        image = self._matrix.projected(block) if last else None
-        if image is None:
+    def product(self, block: Array, last: bool = False) -> tuple[Array, float]:
+        """AᵀA @ block, and the largest sum of squares of a row of A @ block.
+
+        If it should be the `last`, since the modes lie within the block, that may save a later read.
+        """
+        summed = self._matrix.projected(block) if last else None
+        if summed is None:
             with_squares = self._matrix.known.facts is None and not self._matrix.panels.wide
             kernel = Product(block.astype(self.dtype, order="C"), with_squares)
-            image = self._matrix.summed(kernel, f"product-{records.digest(block)}").image
-        if not np.isfinite(image).all():
+            summed = self._matrix.summed(kernel, f"product-{records.digest(block)}")
+        if not np.isfinite(summed.image).all():
             raise OutOfRangeError
-        return image
+        return summed.image, 0.0 if summed.peak is None else float(summed.peak[0])
 
     def sampled_product(self, block: Array, some: slice) -> Array:
         """The same for some of A's segments. Like `rough_scatter`, it may only suggest vectors."""

@@ -8,7 +8,7 @@ import xarray as xr
 
 from pipeline.core.boxes import Array, Axis, Grid, whole
 from pipeline.core.names import MEAN, MODE, STD
-from pipeline.kernels.totals import Kernel, Squares, Total
+from pipeline.kernels.totals import Kernel, ProductSum, Squares, Total
 from pipeline.linalg.matrix import Facts, Loadings, Matrix, Modes
 from pipeline.linalg.wide_passes import LoadingPass, SumPass, VariancePass
 from pipeline.prepare.filling import FeatureFill
@@ -107,10 +107,10 @@ class WideMatrix(Matrix):
         table = FeatureTable(block.shape[1], self.recipe.stored)
         return self._loading(block.astype(self.dtype, order="C"), table, "projection")
 
-    def projected(self, block: Array) -> Array:
+    def projected(self, block: Array) -> ProductSum:
         summed = self._run(self._projecting(block), "Proof and components", "projection")
         self.known = self.known._replace(projected=(block, summed))
-        return summed.scores.copy()
+        return ProductSum(summed.scores.copy(), None, np.array([summed.peak]))
 
     def loadings(self, modes: Modes, table: FeatureTable) -> Loadings:
         basis = modes.vectors / np.sqrt(modes.values)

@@ -12,7 +12,7 @@ from pipeline.core.moments import Census
 from pipeline.core.names import MEAN, WEIGHT
 from pipeline.core.records import record
 from pipeline.kernels.tile import Tile, Window
-from pipeline.kernels.totals import Kernel, Total
+from pipeline.kernels.totals import Kernel, Total, peak_of
 from pipeline.labels.weights import Weights
 from pipeline.linalg.matrix import SPARE_SEED
 from pipeline.linalg.tiling import Tiling
@@ -116,6 +116,7 @@ class LoadingSum(NamedTuple):
     gram: Array  # LᵀL
     scores: Array  # the samples' projections on L
     pieces: tuple[tuple[int, Piece], ...]  # with the number of their variable
+    peak: float  # the largest sum of squares of a row of L
 
 
 class LoadingPass(Job[LoadingSum]):
@@ -139,6 +140,7 @@ class LoadingPass(Job[LoadingSum]):
         device = self.tiling.device
         basis, gram, scores = device.put(self.basis), np.zeros((modes, modes)), device.zeros((len(self.basis), modes))
         pieces: list[tuple[int, Piece]] = []
+        peak = 0.0
         for number, (block,) in reads:
             random = np.random.default_rng([SPARE_SEED, number])
             rows = buffer("table", (self.table.height, *shape_of(panels.long_box(block))), np.float64)
@@ -151,13 +153,14 @@ class LoadingPass(Job[LoadingSum]):
                     loadings = np.hstack([loadings, spare * (self.too_few | (recipe.factor(known) != 0))[:, None]])
                 device.add_product(scores, values, loadings)
                 loadings = loadings.astype(float, copy=False)
-                gram += loadings.T @ loadings
+                gram, peak = gram + loadings.T @ loadings, max(peak, peak_of(loadings))
                 numbers = {"components": loadings.T, **recipe.to_store(known)}
                 self.table.fill(rows.reshape(len(rows), -1), compact(columns), numbers)
             pieces += [
                 (block.part, piece) for piece in self.sinks[block.part].put((0, *panels.long_place(block)), rows)
             ]
-        return LoadingSum(gram, device.get(scores), tuple(pieces))
+        return LoadingSum(gram, device.get(scores), tuple(pieces), peak)
 
     def merge(self, first: LoadingSum, second: LoadingSum) -> LoadingSum:
-        return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces)
+        peak = max(first.peak, second.peak)
+        return LoadingSum(first.gram + second.gram, first.scores + second.scores, first.pieces + second.pieces, peak)

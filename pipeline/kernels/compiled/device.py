@@ -59,6 +59,7 @@ class _Product(_Summing[ProductSum]):
             (product,) = new_strips(rows.shape[0], STRIP, rows.dtype)
             rows.add_product(strip, product)
             rows.T.add_product(product, image)
+            self._total.note_peak(product)
         if (squares := self._total.squares) is not None:
             squares += rows.sum_of_squares()
 
@@ -98,7 +99,7 @@ class _Scatter(_Summing[ScatterSum]):
             return self._kinship.add(rows)
         if isinstance(rows, RawOperand) and not self._rough:
             self._make_room(rows.shape[0])
-            return self._triangle.add(rows.raw, with_diagonal=not self._is_probed)
+            return self._triangle.add(rows.raw)
         if isinstance(rows, RawColumns) and self._rough:
             self._make_room(rows.shape[0])
             return self._triangle.add_columns_roughly(rows.tile.raw, rows.tile.columns, self._random)
@@ -107,12 +108,8 @@ class _Scatter(_Summing[ScatterSum]):
             if self._rough:
                 self._triangle.add_roughly(part, self._random)
             else:
-                self._triangle.add(part, with_diagonal=not self._is_probed)
+                self._triangle.add(part)
         return None
-
-    @property
-    def _is_probed(self) -> bool:
-        return bool(self._total.probe.any())
 
     def _make_room(self, rows: int) -> None:
         if self._kinship or (self._rows + rows > LONGEST_SUM and not self._rough):
@@ -123,8 +120,7 @@ class _Scatter(_Summing[ScatterSum]):
         if self._kinship:
             self._kinship.empty_into(self._total.matrix)
         elif self._rows:
-            if not self._is_probed:
-                self._total.probe[:] = self._triangle.diagonal, self._triangle.diagonal_and_row_sums()[0]
+            self._total.probe[:] += self._triangle.diagonal, self._triangle.found_diagonal()
             self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
         self._rows, self._kinship = 0, None
 

@@ -64,7 +64,7 @@ class Kinship:
     def empty_into(self, packed: Array) -> None:
         """Centred, and with the exact trace."""
         size, triangle = self._triangle.size, self._triangle
-        diagonal, sums = triangle.diagonal_and_row_sums()
+        diagonal, sums = triangle.found_diagonal(), triangle.row_sums()
         shifts = (sums.mean() / 2 - sums) / size
         triangle.diagonal[:] = diagonal + (self._trace - diagonal.sum() - 2 * shifts.sum()) / size
         triangle.empty_into(packed, exact_diagonal=True)

@@ -63,21 +63,22 @@ class Triangle:
         self.size, self.padded = size, -(-size // STRIP) * STRIP
         self.cells = buffer("triangle", (STRIP * sum(range(self.padded, 0, -STRIP)),), np.float32)
         self.cells.fill(0)
-        self.diagonal = np.zeros(size)  # exact, as far as it is asked for
+        self.diagonal = np.zeros(size)  # exact
+        strips, within = np.divmod(np.arange(size), STRIP)
+        self._on_diagonal = STRIP * (np.cumsum([0, *range(self.padded, 0, -STRIP)])[strips] + within) + within
 
     def _strips(self, dtype: Any) -> Array:
         return buffer("strips", (self.padded * DEPTH,), dtype)
 
-    def add(self, rows: Array | Raw, with_diagonal: bool) -> None:
+    def add(self, rows: Array | Raw) -> None:
         """Raw rows are prepared while they are packed."""
         matrix, factors, affine, lowest = (
             rows.for_loops() if isinstance(rows, Raw) else (Strided.of(rows), None, None, None)
         )
-        squares = np.zeros(self.padded * with_diagonal)
+        squares = np.zeros(self.padded)
         steps, crosses = np.zeros((2, self.padded), np.float32) if winograd.PAYS else (None, None)
         _add_floats(matrix, factors, affine, lowest, self._strips(np.float32), steps, crosses, squares, self.cells)
-        if with_diagonal:
-            self.diagonal += squares[: self.size]
+        self.diagonal += squares[: self.size]
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
@@ -113,11 +114,15 @@ class Triangle:
         crosses = np.zeros(self.padded, np.int32) if winograd.PAYS else None
         _add_integers(Strided.of(pairs), self._strips(np.int32), steps, crosses, self.cells)
 
-    def diagonal_and_row_sums(self) -> Array:
-        """Of the whole matrix, as the products gave it."""
-        both = np.zeros((2, self.padded))
-        _sum_rows(self.cells, self.size, *both)
-        return both[:, : self.size]
+    def found_diagonal(self) -> Array:
+        """As the products gave it."""
+        return np.asarray(self.cells[self._on_diagonal], float)
+
+    def row_sums(self) -> Array:
+        """Of the whole matrix."""
+        sums = np.zeros(self.padded)
+        _sum_rows(self.cells, self.size, sums)
+        return sums[: self.size]
 
     def empty_into(self, packed: Array, exact_diagonal: bool) -> None:
         """Add it to a matrix in the format of `kernels.lapack`."""
@@ -136,7 +141,7 @@ def _add_floats(
     squares: Array,
     triangle: Array,
 ) -> None:
-    """`squares` is empty, or gains each column's in float64."""
+    """`squares` gains each column's in float64."""
     for start in range(0, rows.rows, DEPTH):
         depth = min(DEPTH, rows.rows - start)
         _pack(rows, start, depth, factors, affine, lowest, strips)
@@ -324,7 +329,7 @@ def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, ou
 
 
 @compiled_sums
-def _sum_rows(triangle: Array, size: int, diagonal: Array, sums: Array) -> None:
+def _sum_rows(triangle: Array, size: int, sums: Array) -> None:
     origin = 0
     for first in range(0, size, STRIP):
         columns = sums[first:]
@@ -334,8 +339,7 @@ def _sum_rows(triangle: Array, size: int, diagonal: Array, sums: Array) -> None:
                 total += row[j]
                 columns[j] += row[j]
             if i - first < STRIP:
-                diagonal[i] = row[i - first]
-                total += diagonal[i]
+                total += row[i - first]
             sums[i] += total
         origin += (len(sums) - first) * STRIP
 

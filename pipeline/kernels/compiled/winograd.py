@@ -19,7 +19,16 @@ from pipeline.kernels.compiled.machine_code import FEATURES
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import add_products, bit_length, converted, load, on_stack, repeat, store, zeros
+    from pipeline.kernels.compiled.vectors import (
+        add_products,
+        bit_length,
+        converted,
+        load,
+        on_stack,
+        repeat,
+        store,
+        zeros,
+    )
 
 PAYS = {"sse4a", "avx512bw"} <= FEATURES  # AMD's CPUs that have the registers for it
 _PAIR_BITS = 28  # if a word's two squares sum to no more bits, then each integer is below 2**14

@@ -35,6 +35,7 @@ _PROOF_STEPS, _FLAT_STEPS = 4, 6
 _CACHED_ROWS = 4096  # a block this short stays in a core's own cache
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
 _CLEAR_OF_ROUNDING = 1e-12  # of a direction's squared length in the image, over the largest eigenvalue's square
+_LIKE_ROUNDINGS = 256  # about the terms that a kernel sums in one register
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
 _SAMPLES = tuple(slice(first, None, 8) for first in (0, 3, 6))  # of the segments
@@ -88,6 +89,7 @@ class Lanczos(NamedTuple):
     coupling: Array  # B
     rounding: Array  # the largest error seen so far in each Ritz value's row of H
     steps: int
+    peak: float = 0.0  # the most that one row of A can give to a Ritz value
     spectrum: Spectrum | None = None  # once finished
 
     @property
@@ -148,7 +150,8 @@ def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, is_pr
 def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_proof: bool) -> Lanczos:
     random, block = np.random.default_rng([target.seed, state.steps + 1]), state.block
     basis, width, device = (*state.basis, block), block.shape[1], operator.device
-    image = operator.product(device.get(block), last=is_proof and not state.steps)
+    image, peak = operator.product(device.get(block), last=is_proof and not state.steps)
+    peak += state.peak
     unit = 2.0 ** np.floor(np.log2(operator.total))  # of the image from here on, so that it can be squared
     image = device.put(np.divide(image, unit, out=image))
     overlap = remove_span(image, basis, device, most_cancelled=1e4) * unit
@@ -177,6 +180,7 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
             power = mixing[-width:, :count] * unit / np.where(values > floor, values, np.inf)[:count]
             vectors = device.get(combine((*basis, image), np.vstack([mixing[:, :count], power]), device))
             found = values[:count].copy()
+            errors += _outliers_error(found, vectors, peak, operator.dtype)
             spectrum = Spectrum(found, vectors, relative(errors, found), relative(residuals[:count], found), rank)
             return state._replace(basis=(), block=np.zeros(0), spectrum=spectrum)
     elif state.steps and _wants_more_modes(values, residuals, target, operator.total, width):
@@ -195,7 +199,7 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
         keep = min(len(values), max(width, cost.basis // 2))
         basis = (combine(basis, mixing[:, :keep], device),)
         projected, coupling = np.diag(values[:keep]), coupling @ mixing[:, :keep]
-    return Lanczos(basis, projected, following, coupling, rounding[:width], state.steps + 1)
+    return Lanczos(basis, projected, following, coupling, rounding[:width], state.steps + 1, peak)
 
 
 def _errors(
@@ -219,6 +223,16 @@ def _errors(
     errors = truncation + noise
     settled = (errors <= target.tolerance * values[:count]) | (truncation <= noise / 4)
     return errors, bool(settled.all()), float(4 * (solving + 8 * roundoff * values[0]))
+
+
+def _outliers_error(values: Array, vectors: Array, peak: float, dtype: np.dtype[Any]) -> Array:
+    """Once a sum holds an outlier, the small terms that follow are all rounded the same way. No asymmetry shows that.
+
+    It matters for a mode that lies mostly in one row of A, and averages out over the columns that it spans.
+    """
+    shares = vectors**2
+    spread = np.sqrt(np.einsum("ij,ij->j", shares, shares)) / shares.sum(axis=0)
+    return np.asarray(_LIKE_ROUNDINGS * np.finfo(dtype).eps / 2 * np.minimum(np.abs(values), peak) * spread)
 
 
 def _is_flat(values: Array, residuals: Array, count: int, floor: float) -> bool:

@@ -29,6 +29,7 @@ from pipeline.linalg.solvers.solver import (
 _SAFETY = 4
 _PAIR_SECONDS = 8e-10  # for two values of a sparse row
 _LEAST_GAP = 1e-3  # from the last wanted rough eigenvalue to the last of the guess; well above their errors
+_LEAST_GAP_OF_FIRST = 1e-6  # the same gap beside the first eigenvalue, whose rounding reaches them all
 _LEAST_ROUNDING = {4: 2.0**-25, 8: 16 * UNIT_ROUNDOFF}  # of an entry of AᵀA, by the size of the products
 
 
@@ -68,7 +69,10 @@ def _guess(rough: Array, width: int, target: Target) -> Array | None:
         values, vectors = eigh(scaled.T, subset_by_index=wanted, overwrite_a=True, check_finite=False)
     except LinAlgError:
         return None
-    is_clear = len(values) == width and values[-(target.count(values, 0) or 1)] > values[0] * (1 + _LEAST_GAP)
+    if len(values) < width:
+        return None
+    gap = values[-(target.count(values, 0) or 1)] - values[0]
+    is_clear = gap > values[0] * _LEAST_GAP + values[-1] * _LEAST_GAP_OF_FIRST
     return vectors.astype(float) if is_clear else None
 
 

@@ -191,7 +191,7 @@ def test_the_totals(layout, shape):
     assert np.abs((rough.matrix - exact) / sizes).max() < 2e-3
     np.testing.assert_allclose(rough.matrix.diagonal(), exact.diagonal(), rtol=1e-6)
     block = random.standard_normal((shape[1], 40)).astype(SINGLE)
-    image, squares = summed(Product(block, with_squares=True), rows)
+    image, squares, _ = summed(Product(block, with_squares=True), rows)
     assert_close(image, exact @ block, SINGLE)
     np.testing.assert_allclose(squares, exact.diagonal(), rtol=1e-12)
 

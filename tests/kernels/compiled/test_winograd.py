@@ -14,7 +14,7 @@ def product(rows, monkeypatch, paired, rough=False):
     if rough:
         triangle.add_roughly(rows, np.random.default_rng(0))
     else:
-        triangle.add(rows, with_diagonal=False)
+        triangle.add(rows)
     triangle.empty_into(packed, exact_diagonal=False)
     return lapack.unpacked(packed, size)
 
@@ -47,7 +47,9 @@ def test_the_errors_of_the_crosses_do_not_line_up(monkeypatch):
     """Tied eigenvalues move by the norm of the error."""
     rows = np.random.default_rng(0).standard_normal((1290, 1200)).astype("f4")
     exact = rows.T.astype(float) @ rows
-    paired, plain = (np.abs(np.linalg.eigvalsh(product(rows, monkeypatch, each) - exact)).max() for each in (True, False))
+    paired, plain = (
+        np.abs(np.linalg.eigvalsh(product(rows, monkeypatch, each) - exact)).max() for each in (True, False)
+    )
     assert paired < 1.25 * plain
 
 
