@@ -270,3 +270,19 @@ def test_krylov_finds_a_mode_just_above_whitened_data():
     values = white + 2e-6 * np.outer(white @ direction, direction)
     dataset = pipeline.fit(values, n_components=3, solver="krylov").dataset
     np.testing.assert_allclose(dataset.explained_variance, np.linalg.eigvalsh(np.cov(values.T))[:-4:-1], rtol=1e-6)
+
+
+@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.filterwarnings("ignore:.*holds nearly all the variance")
+@pytest.mark.parametrize("way", ["single_first", "compiled", "rough"])
+@pytest.mark.parametrize(("solver", "shape"), [("covariance", (20_000, 150)), ("gram", (150, 20_000))])
+def test_the_estimate_covers_the_rounding_after_an_outlier(way, solver, shape, single_first, request, monkeypatch):
+    """The outlier is not in the first tile. The loose tolerance keeps the fit in float32."""
+    request.getfixturevalue(way)
+    monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 32_000_000)
+    for size in (3e3, 1e4, 3e4):
+        values = low_rank(*shape, mean=0).astype("f4")
+        values[shape[0] * 2 // 3, shape[1] * 2 // 3] = size
+        dataset = pipeline.fit(values, n_components=1, solver=solver, tolerance=1e-3).dataset
+        error = np.abs(dataset.explained_variance / reference(values, 1).variance - 1)
+        assert dataset.precision == "float32" and error <= dataset.error_estimate

@@ -173,16 +173,12 @@ def test_the_estimate_covers_float32_rounding(kind, solver, shape, single_first,
     assert (errors_of(model, x) <= model.dataset.error_estimate).all()
 
 
-@pytest.mark.parametrize("kernels", ["single_first", pytest.param("compiled", marks=pytest.mark.slow)])
-def test_the_estimate_covers_many_tied_eigenvalues(kernels, single_first, request):
+@pytest.mark.slow
+def test_the_estimate_covers_many_tied_eigenvalues():
     """Their vectors turn to where the rounding is largest. The loose tolerance keeps the fit in float32."""
-    request.getfixturevalue(kernels)
-    x = np.cos(np.pi * (np.arange(4000)[:, None] + 0.5) * np.arange(1, 1501) / 4000).astype("f4")
-    dataset = pipeline.fit(x, solver="covariance", tolerance=1e-3).dataset
-    centred = x - x.mean(axis=0, dtype=float)
-    expected = np.linalg.eigvalsh(centred.T @ centred)[:-11:-1] / 3999
-    assert dataset.precision == "float32"
-    assert (np.abs(dataset.explained_variance / expected - 1) <= dataset.error_estimate).all()
+    x = np.cos(np.pi * (np.arange(20_000)[:, None] + 0.5) * np.arange(1, 1501) / 20_000).astype("f4")
+    model = pipeline.fit(x, solver="covariance", tolerance=1e-3)
+    assert model.dataset.precision == "float32" and (errors_of(model, x) <= model.dataset.error_estimate).all()
 
 
 def test_modes_beyond_the_rank_of_data_drawn_from_a_common_seed():

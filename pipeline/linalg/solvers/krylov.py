@@ -35,7 +35,7 @@ _PROOF_STEPS, _FLAT_STEPS = 4, 6
 _CACHED_ROWS = 4096  # a block this short stays in a core's own cache
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
 _CLEAR_OF_ROUNDING = 1e-12  # of a direction's squared length in the image, over the largest eigenvalue's square
-_LIKE_ROUNDINGS = 256  # about the terms that a kernel sums in one register
+_LIKE_ROUNDINGS = 128  # a kernel sums some hundreds of terms in one register, and each may lose a part of one
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
 _SAMPLES = tuple(slice(first, None, 8) for first in (0, 3, 6))  # of the segments
@@ -228,11 +228,12 @@ def _errors(
 def _outliers_error(values: Array, vectors: Array, peak: float, dtype: np.dtype[Any]) -> Array:
     """Once a sum holds an outlier, the small terms that follow are all rounded the same way. No asymmetry shows that.
 
-    It matters for a mode that lies mostly in one row of A, and averages out over the columns that it spans.
+    It averages out over the rows of A that a mode spans, and over its columns.
     """
     shares = vectors**2
     spread = np.sqrt(np.einsum("ij,ij->j", shares, shares)) / shares.sum(axis=0)
-    return np.asarray(_LIKE_ROUNDINGS * np.finfo(dtype).eps / 2 * np.minimum(np.abs(values), peak) * spread)
+    in_one_row = np.sqrt(np.abs(values)) * np.sqrt(np.minimum(np.abs(values), peak))
+    return np.asarray(_LIKE_ROUNDINGS * np.finfo(dtype).eps / 2 * in_one_row * spread)
 
 
 def _is_flat(values: Array, residuals: Array, count: int, floor: float) -> bool:
