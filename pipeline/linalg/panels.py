@@ -177,7 +177,7 @@ class Panels:
         spools = [field.reader for field in self.restaged(folder).layout.fields if isinstance(field.reader, Spool)]
         return Copy(list(zip(self.layout.fields, spools, strict=True)), encodes=False)
 
-    def kept(self, restaged: bool, on_card: bool, compiled: bool) -> "Panels":
+    def kept(self, restaged: bool, on_card: bool, packs: bool) -> "Panels":
         """The same matrix, read from memory, in the panels that it would otherwise have. `keep` fills it."""
         fields = []
         for field, slabs in self.restaging_scan.parts:
@@ -185,7 +185,7 @@ class Panels:
             if on_card:
                 reader: Kept = CallsOnCard() if self.holds_calls else KeptOnCard()
             else:
-                in_bits = compiled and by_columns and KeptInBits.suits(field, slabs)
+                in_bits = packs and by_columns and KeptInBits.suits(field, slabs)
                 reader = KeptInBits(field, slabs) if in_bits else Kept()
             fields.append(replace(field, chunks=self._recut(field) if restaged else field.chunks, reader=reader))
         return Panels(replace(self.layout, fields=tuple(fields)), self.wide, on_card=on_card)

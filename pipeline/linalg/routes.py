@@ -38,6 +38,7 @@ _PACKED_SECONDS = 5e-11
 _LEAST_GAIN = 1.0  # in seconds, for which it is worth holding the input
 _STEP_SECONDS = 0.02  # of an iterative solver, however small the data
 _KEEPING_SECONDS = 1e-9  # for a byte of fresh memory
+_MOST_UNPACKINGS = 2  # of an input that is kept in fewer bits; for an iterative solver they cost more than they save
 _COMPILING_SECONDS = 0.7  # loading the kernels takes a tenth of this, but they may have to be compiled
 _SCRATCH_SECONDS = {True: (6e-10, 3e-5), False: (1e-8, 2e-3)}  # local or not -> to write a byte, to read a run
 _DISK_SECONDS = 1e-9  # for a byte of scratch that the page cache cannot hold
@@ -148,7 +149,8 @@ class Route:
         return kind(data, panels, problem.recipe, problem.weights, self.dtype, compiled, problem.card)
 
     def _kept(self) -> Panels:
-        return self.stored.kept(self.way.restaged, self.way.on_card, self.way.compiled)
+        packs = self.way.compiled and self.cost.passes <= _MOST_UNPACKINGS
+        return self.stored.kept(self.way.restaged, self.way.on_card, packs)
 
     def stage(self, folder: Location, runtime: Runtime) -> Panels:
         """Make the copy that it needs, if any."""

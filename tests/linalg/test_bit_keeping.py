@@ -67,3 +67,12 @@ def test_a_fit_of_two_variables(solver, missing, compiled, kept, monkeypatch, tm
     expected = reference(np.delete(values, 11, axis=0) if missing == "drop" else values, 3)
     np.testing.assert_allclose(found.explained_variance, expected.variance, rtol=1e-6)
     np.testing.assert_allclose(np.abs(found.components_b), np.abs(expected.components[:, 220:]), atol=1e-4)
+
+
+def test_a_solver_of_many_passes_keeps_the_values_as_they_are(compiled, kept, monkeypatch, tmp_path):
+    monkeypatch.setattr(jobs, "LARGEST_BLOCK", 40_000)
+    monkeypatch.setattr(jobs, "SMALLEST_BLOCK", 40_000)
+    path, fills, fill = store(low_rank(400, 700), tmp_path / "in.zarr", (7, 700)), [], KeptInBits.fill
+    monkeypatch.setattr(KeptInBits, "fill", lambda *arguments: fills.append(arguments[0]) or fill(*arguments))
+    assert pipeline.fit(path, n_components=3, solver="krylov").dataset.passes == 1 and not fills
+    assert pipeline.fit(path, n_components=3, solver="gram").dataset.passes == 1 and fills
