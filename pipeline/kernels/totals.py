@@ -183,9 +183,7 @@ class Triangle(Kernel[Array]):
 class ProductSum(NamedTuple):
     image: Array
     squares: Array | None
-    peak: Array | None = (
-        None  # the largest sum of squares of a row of AQ in float32, unless the device has no such rows
-    )
+    peak: Array | None = None  # the largest sum of squares of a float32 row of AQ; a GPU has none
 
     def note_peak(self, rows: Array) -> None:
         if self.peak is not None and rows.dtype == np.float32:

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.core.boxes import Array, Grid, even_slices, shape_of
 from pipeline.core.buffers import buffer, pages
 from pipeline.kernels.device import PATCH_COLUMNS, PATCH_ROWS
+from pipeline.labels.layout import flat_positions
 from pipeline.runtime.keeping import Kept
 from pipeline.sources.source import Field, Reader
 
@@ -60,9 +61,10 @@ class KeptInBits(Kept):
         from pipeline.kernels.compiled.bit_packing import unpack
 
         shape = shape_of(index)
-        start = int(np.ravel_multi_index([run.start for run in index[1:]], self._features))
-        stop = int(np.ravel_multi_index([run.stop - 1 for run in index[1:]], self._features)) + 1
-        assert shape[0] == self._edges[-1] and stop - start == math.prod(shape[1:])
+        count = math.prod(shape[1:])
+        start, end = flat_positions(index[1:], self._features, np.array([0, count - 1])).tolist()
+        stop = start + count
+        assert shape[0] == self._edges[-1] and end == stop - 1
         first, last = start // PATCH_COLUMNS, -(-stop // PATCH_COLUMNS)
         panel = buffer("unpacked", (shape[0], (last - first) * PATCH_COLUMNS), self.array.dtype)
         left = unpack(self.array, self._places, self._sizes, self._edges, self._columns, first, last, panel)

@@ -179,16 +179,18 @@ class Panels:
 
     def kept(self, restaged: bool, on_card: bool, packs: bool) -> "Panels":
         """The same matrix, read from memory, in the panels that it would otherwise have. `keep` fills it."""
-        fields = []
-        for field, slabs in self.restaging_scan.parts:
-            by_columns = restaged and self.wide and self.layout.sample_dims == field.dims[:1]
+
+        def keeper(field: Field, slabs: Grid) -> Kept:
             if on_card:
-                reader: Kept = CallsOnCard() if self.holds_calls else KeptOnCard()
-            else:
-                in_bits = packs and by_columns and KeptInBits.suits(field, slabs)
-                reader = KeptInBits(field, slabs) if in_bits else Kept()
-            fields.append(replace(field, chunks=self._recut(field) if restaged else field.chunks, reader=reader))
-        return Panels(replace(self.layout, fields=tuple(fields)), self.wide, on_card=on_card)
+                return CallsOnCard() if self.holds_calls else KeptOnCard()
+            by_columns = restaged and self.wide and self.layout.sample_dims == field.dims[:1]
+            return KeptInBits(field, slabs) if packs and by_columns and KeptInBits.suits(field, slabs) else Kept()
+
+        fields = tuple(
+            replace(field, chunks=self._recut(field) if restaged else field.chunks, reader=keeper(field, slabs))
+            for field, slabs in self.restaging_scan.parts
+        )
+        return Panels(replace(self.layout, fields=fields), self.wide, on_card=on_card)
 
     def keeping(self, kept: "Panels") -> Keeping:
         scan = self.restaging_scan if self.can_restage else self.scan

@@ -153,7 +153,8 @@ class LoadingPass(Job[LoadingSum]):
                     loadings = np.hstack([loadings, spare * (self.too_few | (recipe.factor(known) != 0))[:, None]])
                 device.add_product(scores, values, loadings)
                 loadings = loadings.astype(float, copy=False)
-                gram, peak = gram + loadings.T @ loadings, max(peak, peak_of(loadings))
+                gram += loadings.T @ loadings
+                peak = max(peak, peak_of(loadings))
                 numbers = {"components": loadings.T, **recipe.to_store(known)}
                 self.table.fill(rows.reshape(len(rows), -1), compact(columns), numbers)
             pieces += [

@@ -10,6 +10,7 @@ from pipeline.linalg.bit_keeping import KeptInBits
 from pipeline.runtime import jobs
 from pipeline.sources.arrays import NumpyReader
 from pipeline.sources.source import Field
+from tests.linalg.test_large_ways import counting
 from tests.reference import low_rank, reference, store
 
 
@@ -58,10 +59,10 @@ def test_a_fit_of_two_variables(solver, missing, compiled, kept, monkeypatch, tm
     values[:, 100:230] = np.nan
     values[11, 5] = np.nan
     maps = {"a": (("time", "lat", "lon"), values[:, :350].reshape(60, 10, 35)), "b": (("time", "x"), values[:, 350:])}
-    path, fills, fill = store(xr.Dataset(maps), tmp_path / "in.zarr", {"time": 7}), [], KeptInBits.fill
-    monkeypatch.setattr(KeptInBits, "fill", lambda *arguments: fills.append(arguments[0]) or fill(*arguments))
+    path = store(xr.Dataset(maps), tmp_path / "in.zarr", {"time": 7})
+    fills = counting(monkeypatch, KeptInBits, "fill")
     found = pipeline.fit(path, variables=["a", "b"], n_components=3, solver=solver, missing=missing).dataset
-    assert len(set(fills)) == 2
+    assert len({keeper for keeper, *_ in fills}) == 2
     values = np.delete(values, np.s_[100:230], axis=1)
     values[11, 5] = np.nanmean(values[:, 5])
     expected = reference(np.delete(values, 11, axis=0) if missing == "drop" else values, 3)
@@ -72,7 +73,7 @@ def test_a_fit_of_two_variables(solver, missing, compiled, kept, monkeypatch, tm
 def test_a_solver_of_many_passes_keeps_the_values_as_they_are(compiled, kept, monkeypatch, tmp_path):
     monkeypatch.setattr(jobs, "LARGEST_BLOCK", 40_000)
     monkeypatch.setattr(jobs, "SMALLEST_BLOCK", 40_000)
-    path, fills, fill = store(low_rank(400, 700), tmp_path / "in.zarr", (7, 700)), [], KeptInBits.fill
-    monkeypatch.setattr(KeptInBits, "fill", lambda *arguments: fills.append(arguments[0]) or fill(*arguments))
+    path = store(low_rank(400, 700), tmp_path / "in.zarr", (7, 700))
+    fills = counting(monkeypatch, KeptInBits, "fill")
     assert pipeline.fit(path, n_components=3, solver="krylov").dataset.passes == 1 and not fills
     assert pipeline.fit(path, n_components=3, solver="gram").dataset.passes == 1 and fills
