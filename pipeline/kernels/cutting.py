@@ -36,6 +36,12 @@ def narrow_tile_length(size: int) -> int:
     return _TILE_BYTES // (8 * size)
 
 
+def has_compiled_type(block: Any, products: np.dtype[Any]) -> bool:
+    is_common = block.dtype.isnative and (block.dtype.kind in "iu" or block.dtype.char in "fd")
+    widens = block.dtype.itemsize <= products.itemsize  # a Dask array's chunks may be wider than it says
+    return bool(is_common and widens)
+
+
 def cut(
     block: Any,
     window: Window,
@@ -58,9 +64,7 @@ def cut(
         yield slice(0, size), device.sparse_tile(block, dtype, window)
         return
     block = block.asformat("csr" if by_rows else "csc") if is_sparse else block
-    is_common = block.dtype.isnative and (block.dtype.kind in "iu" or block.dtype.char in "fd")
-    widens = block.dtype.itemsize <= dtype.itemsize  # a Dask array's chunks may be wider than it says
-    kind = device.dense_tile if is_common and widens else DenseTile
+    kind = device.dense_tile if has_compiled_type(block, dtype) else DenseTile
     for run in even_slices(size, length):
         raw = block[run] if by_rows else block[:, run]
         within = window.of_rows(run) if by_rows else window.of_columns(np.arange(run.start, run.stop))

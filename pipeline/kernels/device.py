@@ -5,6 +5,7 @@ from typing import Any, Generic
 import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
+from pipeline.core.moments import Mean
 from pipeline.kernels.dense import DenseTile
 from pipeline.kernels.eigen import Eigenproblem, Tridiagonal
 from pipeline.kernels.sparse import SparseTile
@@ -28,6 +29,13 @@ class Summing(Generic[Total]):
 
     def add(self, rows: Any) -> None:
         self._kernel.add(self._total, rows)
+
+    def add_centring(self, block: Array) -> Mean | None:
+        """If this total can do so in one sweep: add a block about its own mean, in float32, and return that mean.
+
+        It stops before any gap or infinity, so the mean may be of the first rows alone.
+        """
+        return None
 
     def finish(self) -> Total:
         return self._total

@@ -12,6 +12,8 @@ from pipeline.core.buffers import buffer
 from pipeline.core.moments import Census, Mean
 from pipeline.core.names import WEIGHT
 from pipeline.core.records import record
+from pipeline.kernels.device import Summing
+from pipeline.kernels.gaps import Gaps
 from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Total
 from pipeline.linalg.tiling import Tiling
@@ -20,10 +22,14 @@ from pipeline.runtime.jobs import Block, Gathering, Job, Scan
 from pipeline.store.sinks import Piece, Sink
 
 
-def _tiles(tiling: Tiling, blocks: list[Block], steps: int) -> Iterator[tuple[slice, Tile]]:
+def _window(tiling: Tiling, blocks: list[Block]) -> Window:
+    return Window.of(tiling.panels.layout, tiling.recipe.design, tiling.panels.long_box(blocks[0]))
+
+
+def _tiles(tiling: Tiling, blocks: list[Block], steps: int, start: int = 0) -> Iterator[tuple[slice, Tile]]:
     """After so many steps of the recipe. Only features whose weight is not 0 decide whether a sample takes part."""
-    panels, recipe, ignored = tiling.panels, tiling.recipe.first(steps), tiling.known[WEIGHT] == 0
-    for run, tile in tiling.cut(blocks, Window.of(panels.layout, recipe.design, panels.long_box(blocks[0]))):
+    recipe, ignored = tiling.recipe.first(steps), tiling.known[WEIGHT] == 0
+    for run, tile in tiling.cut(blocks, _window(tiling, blocks), start):
         live = ~tile.gaps.without_columns(ignored).empty_rows(len(tile.live))
         if recipe.missing == "drop" and tiling.live is not None:
             live &= ~tile.gaps.rows_with_holes(tiling.live, live)
@@ -39,40 +45,57 @@ class TallSum(NamedTuple):
     total: Any
 
 
+class _CentredParts:
+    """Runs of rows that are each centred on their own mean. One more row bridges each to the mean of those before."""
+
+    def __init__(self, size: int) -> None:
+        self.census, self.mean = Census.of_nothing(size), Mean.of_nothing(size)
+        self._bridges: list[Array] = []
+
+    def add(self, census: Census, mean: Mean) -> None:
+        self.census, (self.mean, bridge) = self.census.merge(census), self.mean.merge(mean)
+        self._bridges += [bridge] * bool(bridge.any())
+
+    def bridge(self, total: Summing[Any], fewest: int) -> None:
+        """Add those rows to the total, if so many are waiting."""
+        if len(self._bridges) >= fewest:
+            total.add(np.array(self._bridges))
+            self._bridges.clear()
+
+
 class SumPass(Job[TallSum], Generic[Total]):
     """A kernel's total over the tiles as the first `steps` leave them.
 
-    If the pass `centres` them, it also finds their mean and their mask. Each tile is then centred on its own mean, and
-    one more row makes up for the difference from the mean of those before it.
+    If the pass `centres` them, it also finds their mean and their mask.
     """
 
     def __init__(self, scan: Scan, tiling: Tiling, steps: int, centres: bool, kernel: Kernel[Total]) -> None:
         self.scan, self.tiling, self.steps, self.centres, self.kernel = scan, tiling, steps, centres, kernel
         size = tiling.panels.short
-        self._batch = max(1, min(64, tiling.lines() // 16))  # of those rows, since each `add` sweeps the total
+        self._batch = max(1, min(64, tiling.lines() // 16))  # of bridges, since each `add` sweeps the total
+        self._takes_blocks = centres and not steps and tiling.is_plain  # so their tiles may not be needed
         self.partial_bytes = kernel.total_bytes(size) + 48 * size
         self.shared_bytes = 16 * size * kernel.width
         self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
         self.work_bytes += 16 * size * self._batch
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> TallSum:
-        size, ignored = self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
-        census, mean = Census.of_nothing(size * self.centres), Mean.of_nothing(size * self.centres)
-        total, bridges = self.tiling.device.summing(self.kernel, size), []
+        tiling, size, ignored = self.tiling, self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
+        total, parts = tiling.device.summing(self.kernel, size), _CentredParts(size * self.centres)
         for _, blocks in reads:
-            for _, tile in _tiles(self.tiling, blocks, self.steps):
+            start = 0
+            if self._takes_blocks and (mean := total.add_centring(tiling.panels.as_matrix(blocks))):
+                start = int(mean.samples[0])
+                parts.add(Gaps(ignored, None).census(start, True, _window(tiling, blocks).row_numbers), mean)
+                parts.bridge(total, self._batch)
+            for _, tile in _tiles(tiling, blocks, self.steps, start):
                 if self.centres:
                     gaps = tile.gaps.without_columns(ignored)
-                    census = census.merge(gaps.census(len(tile.live), True, tile.window.row_numbers))
-                    mean, bridge = mean.merge(tile.centre())
-                    bridges += [bridge] * bool(bridge.any())
-                total.add(tile.operand(self.tiling.dtype))
-                if len(bridges) == self._batch:
-                    total.add(np.array(bridges))
-                    bridges.clear()
-        if bridges:
-            total.add(np.array(bridges))
-        return TallSum(census, mean, total.finish())
+                    parts.add(gaps.census(len(tile.live), True, tile.window.row_numbers), tile.centre())
+                total.add(tile.operand(tiling.dtype))
+                parts.bridge(total, self._batch)
+        parts.bridge(total, 1)
+        return TallSum(parts.census, parts.mean, total.finish())
 
     def merge(self, first: TallSum, second: TallSum) -> TallSum:
         return self.absorb(deepcopy(first), second)

@@ -63,19 +63,28 @@ class Tiling:
         are_calls = panels.packed or (recipe.genotypes and panels.layout.dtype == np.int8 and panels.can_restage)
         return self.compiled and panels.wide and are_calls and recipe.keeps_packed
 
-    def cut(self, blocks: list[Block], window: Window) -> Iterator[tuple[slice, Tile]]:
-        """Samples that are known to be all 0 under `normalize` are left out already."""
+    @property
+    def is_plain(self) -> bool:
+        """Whether each block is a dense matrix as it is read, for float32 products, and only NaN is a gap."""
+        is_single = self.recipe.tile_dtype(self.dtype) == np.float32
+        return is_single and not (self.panels.sparse or self.panels.copy_bytes or self.recipe.genotypes)
+
+    def cut(self, blocks: list[Block], window: Window, start: int = 0) -> Iterator[tuple[slice, Tile]]:
+        """From this row on. Samples that are known to be all 0 under `normalize` are left out already."""
         if (sizes := self.recipe.sizes) is not None:
             window = window._replace(
                 sizes=(sizes if self.panels.wide else sizes[self.panels.long_box(blocks[0])]).ravel()
             )
-        for run, tile in self._cut(blocks, window):
+        matrix = self.panels.as_matrix(blocks)
+        if start:
+            matrix, window = matrix[start:], window.of_rows(slice(start, None))
+        for run, tile in self._cut(matrix, window):
             if tile.window.sizes is not None and not tile.window.sizes.all():
                 tile.keep_rows(tile.live & (tile.window.sizes > 0))
             yield run, tile
 
-    def _cut(self, blocks: list[Block], window: Window) -> Iterator[tuple[slice, Tile]]:
-        matrix, device = self.panels.as_matrix(blocks), self.device
+    def _cut(self, matrix: Any, window: Window) -> Iterator[tuple[slice, Tile]]:
+        device = self.device
         if self.card:
             from pipeline.kernels.cuda.blocks import cut as cut_on_card
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.boxes import Array
+from pipeline.core.moments import Mean
 from pipeline.kernels import lapack
 from pipeline.kernels.compiled import kinship, narrow, products, scatter
 from pipeline.kernels.compiled.dense import FusedTile, RawColumns, RawOperand
@@ -14,6 +15,7 @@ from pipeline.kernels.compiled.packed import PackedOperand, packed_tile
 from pipeline.kernels.compiled.pairs import add_sparse_scatter
 from pipeline.kernels.compiled.sparse import CompiledSparseTile, SparseOperand
 from pipeline.kernels.compiled.sweeps import Raw
+from pipeline.kernels.cutting import has_compiled_type
 from pipeline.kernels.device import LONGEST_SUM, STRIP, Device, Summing
 from pipeline.kernels.tile import Tile, Window
 from pipeline.kernels.totals import Kernel, Product, ProductSum, Scatter, ScatterSum, Total
@@ -111,6 +113,13 @@ class _Scatter(_Summing[ScatterSum]):
                 self._triangle.add(part)
         return None
 
+    def add_centring(self, block: Array) -> Mean | None:
+        if self._rough or not has_compiled_type(block, np.dtype(np.float32)) or not block.flags.c_contiguous:
+            return None
+        self._empty()
+        mean = self._triangle.add_centring(block, self._total)
+        return mean if mean.samples[0] else None
+
     def _make_room(self, rows: int) -> None:
         if self._kinship or (self._rows + rows > LONGEST_SUM and not self._rough):
             self._empty()
@@ -118,10 +127,9 @@ class _Scatter(_Summing[ScatterSum]):
 
     def _empty(self) -> None:
         if self._kinship:
-            self._kinship.empty_into(self._total.matrix)
+            self._kinship.empty_into(self._total)
         elif self._rows:
-            self._total.probe[:] += self._triangle.diagonal, self._triangle.found_diagonal()
-            self._triangle.empty_into(self._total.matrix, exact_diagonal=self._rough)
+            self._triangle.empty_into(self._total, exact_diagonal=self._rough)
         self._rows, self._kinship = 0, None
 
     def finish(self) -> ScatterSum:

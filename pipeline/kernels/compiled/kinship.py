@@ -17,8 +17,10 @@ from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES
 from pipeline.kernels.compiled.packed import PackedOperand
 from pipeline.kernels.compiled.pairs import add_outer
-from pipeline.kernels.compiled.scatter import Triangle, add_strips
+from pipeline.kernels.compiled.scatter import Triangle
+from pipeline.kernels.compiled.strips import add_strips
 from pipeline.kernels.device import STRIP
+from pipeline.kernels.totals import ScatterSum
 
 if TYPE_CHECKING:
     from pipeline.kernels.compiled.vectors import load, repeat, store, zeros
@@ -59,16 +61,16 @@ class Kinship:
             _choose_bytes(weights[variants] / heaviest * _LARGEST_PRODUCT, means[variants], missing[variants], values)
             _pack(rows.words.view(np.uint32), np.resize(variants, 4 * depth), values, left, right)
             steps = np.full(padded, np.sqrt(heaviest / _LARGEST_PRODUCT), np.float32)
-            add_strips(left, right, depth, self._triangle.size, steps, self._triangle.cells, None, 0)
+            add_strips(left, right, depth, self._triangle.size, steps, self._triangle.cells, None, 0, None)
 
-    def empty_into(self, packed: Array) -> None:
+    def empty_into(self, total: ScatterSum) -> None:
         """Centred, and with the exact trace."""
         size, triangle = self._triangle.size, self._triangle
         diagonal, sums = triangle.found_diagonal(), triangle.row_sums()
         shifts = (sums.mean() / 2 - sums) / size
         triangle.diagonal[:] = diagonal + (self._trace - diagonal.sum() - 2 * shifts.sum()) / size
-        triangle.empty_into(packed, exact_diagonal=True)
-        add_outer(shifts, np.ones(size), packed)
+        triangle.empty_into(total, exact_diagonal=True)
+        add_outer(shifts, np.ones(size), total.matrix)
 
 
 def _runs(weights: Array) -> Iterator[Array]:

@@ -1,7 +1,4 @@
-"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 16-bit integers.
-
-A run of rows is first packed into strips, so that the inner loop reads both of its operands in order.
-"""
+"""AᵀA of float32 tiles: in full precision, or roughly and twice as fast in 16-bit integers."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,48 +6,24 @@ import numpy as np
 
 from pipeline.core.boxes import Array, even_slices
 from pipeline.core.buffers import buffer
+from pipeline.core.moments import Mean
 from pipeline.kernels.compiled import winograd
-from pipeline.kernels.compiled.loops import compiled, compiled_sums, inlined
-from pipeline.kernels.compiled.machine_code import FEATURES, LANES
-from pipeline.kernels.compiled.sweeps import (
-    Raw,
-    Strided,
-    add_squares,
-    column_of,
-    prepared,
-    row_of,
-    runs_of,
-    sum_of_squares,
-    write_rows,
-)
+from pipeline.kernels.compiled.loops import compiled, compiled_sums
+from pipeline.kernels.compiled.machine_code import FEATURES
+from pipeline.kernels.compiled.rounding import DITHER, DITHER_RUN, round_columns, round_raw, round_rows, set_steps
+from pipeline.kernels.compiled.running_mean import RunningMean, centred, take_in
+from pipeline.kernels.compiled.strips import DEPTH, PATCH, add_strips, pack
+from pipeline.kernels.compiled.sweeps import Raw, Strided, runs_of, sum_of_squares
 from pipeline.kernels.compiled.winograd import pair_floats, pair_integers
-from pipeline.kernels.device import STRIP
+from pipeline.kernels.device import LONGEST_SUM, STRIP
+from pipeline.kernels.totals import ScatterSum
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import (
-        add_outer_product,
-        add_paired_product,
-        add_to,
-        converted,
-        load,
-        on_stack,
-        prefetch,
-        repeat,
-        store,
-        zeros,
-    )
+    from pipeline.kernels.compiled.vectors import add_to, converted, load, prefetch, store, zeros
 
 HAS_INTEGERS = "avx2" in FEATURES
-# Of the rows that are packed at once. Paired rows go in threes; they and AVX2 need all in the first cache.
-DEPTH = 3 * 43 if winograd.PAYS else 128 if LANES < STRIP else 256
 ROUGH_ROWS = 512
-_NORM = 32_700  # of each column of so many rows, as integers: each fits in 16 bits, and their products' sums in 32
-_DITHER = np.random.default_rng(0).random(2**14, np.float32)
-_DITHER_RUN = len(_DITHER) // 2
-_HEIGHT = LANES // 4  # of the rows of the triangle whose sums stay in registers
-_SUMS, _HALF = _HEIGHT * LANES, LANES // 2
 _BLOCK = STRIP * STRIP
-_PATCH = 8  # rows or columns that are copied together
 
 
 class Triangle:
@@ -63,50 +36,58 @@ class Triangle:
         self.size, self.padded = size, -(-size // STRIP) * STRIP
         self.cells = buffer("triangle", (STRIP * sum(range(self.padded, 0, -STRIP)),), np.float32)
         self.cells.fill(0)
-        self.diagonal = np.zeros(size)  # exact
-        strips, within = np.divmod(np.arange(size), STRIP)
-        self._on_diagonal = STRIP * (np.cumsum([0, *range(self.padded, 0, -STRIP)])[strips] + within) + within
+        self._squares = np.zeros(self.padded)
+        self.diagonal = self._squares[:size]  # exact
 
     def _strips(self, dtype: Any) -> Array:
         return buffer("strips", (self.padded * DEPTH,), dtype)
+
+    def _room_for_floats(self) -> tuple[Array, Array | None, Array | None]:
+        """The strips, and for paired rows their steps and crosses."""
+        steps, crosses = np.zeros((2, self.padded), np.float32) if winograd.PAYS else (None, None)
+        return self._strips(np.float32), steps, crosses
 
     def add(self, rows: Array | Raw) -> None:
         """Raw rows are prepared while they are packed."""
         matrix, factors, affine, lowest = (
             rows.for_loops() if isinstance(rows, Raw) else (Strided.of(rows), None, None, None)
         )
-        squares = np.zeros(self.padded)
-        steps, crosses = np.zeros((2, self.padded), np.float32) if winograd.PAYS else (None, None)
-        _add_floats(matrix, factors, affine, lowest, self._strips(np.float32), steps, crosses, squares, self.cells)
-        self.diagonal += squares[: self.size]
+        _add_floats(matrix, factors, affine, lowest, None, *self._room_for_floats(), self._squares, self.cells)
+
+    def add_centring(self, block: Array, total: ScatterSum) -> Mean:
+        """As `Summing.add_centring`, for a block in C order. The triangle is empty before and after."""
+        mean = RunningMean.starting_at(block[0], self.padded)
+        rows, _, affine, lowest = Raw.of_written(block, np.float32).for_loops()
+        _add_centring(rows, affine, lowest, mean, *self._room_for_floats(), self._squares, self.cells, *total)
+        return mean.as_mean(block[0])
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
         for run in even_slices(len(rows), ROUGH_ROWS):
             part, squares = Strided.of(rows[run]), sum_of_squares(rows[run])
             words, starts, steps, per_step = self._room_to_round(part.rows, random)
-            _set_steps(squares, steps, per_step)
+            set_steps(squares, steps, per_step)
             if part.column_step == 1:
-                _round_rows(part, _DITHER, starts, per_step, words)
+                round_rows(part, DITHER, starts, per_step, words)
                 self._add_rounded(words.reshape(-1, self.size), steps, squares)
             else:
-                _round_columns(part, _DITHER, starts, per_step, words.view(np.int16))
+                round_columns(part, DITHER, starts, per_step, words.view(np.int16))
                 self._add_rounded(words.reshape(self.size, -1).T, steps, squares)
 
     def add_columns_roughly(self, raw: Raw, columns: Array, random: np.random.Generator) -> None:
         """The same for these columns of a tile, as rows. They are prepared while they are rounded."""
         matrix, factors, affine, lowest = raw.for_loops()
-        room, squares = buffer("rounding", (_PATCH * ROUGH_ROWS,), np.float32), np.zeros(self.size)
+        room, squares = buffer("rounding", (PATCH * ROUGH_ROWS,), np.float32), np.zeros(self.size)
         for run in even_slices(len(columns), ROUGH_ROWS):
             words, starts, steps, per_step = self._room_to_round(run.stop - run.start, random)
             source = (matrix, factors, *runs_of(columns[run]), np.ascontiguousarray(affine[:, run]), lowest)
-            _round_raw(*source, room, squares, steps, _DITHER, starts, per_step, words.view(np.int16))
+            round_raw(*source, room, squares, steps, DITHER, starts, per_step, words.view(np.int16))
             self._add_rounded(words.reshape(self.size, -1).T, steps, squares)
 
     def _room_to_round(self, rows: int, random: np.random.Generator) -> tuple[Array, ...]:
         """Words for pairs of rows, places in the dither, and zeros for each column's step and its inverse."""
         pairs = -(-rows // 2)
-        starts = random.integers(0, _DITHER_RUN, max(self.size, 2 * pairs))
+        starts = random.integers(0, DITHER_RUN, max(self.size, 2 * pairs))
         return buffer("integers", (self.size * pairs,), np.int32), starts, *np.zeros((2, self.padded), np.float32)
 
     def _add_rounded(self, pairs: Array, steps: Array, squares: Array) -> None:
@@ -116,7 +97,9 @@ class Triangle:
 
     def found_diagonal(self) -> Array:
         """As the products gave it."""
-        return np.asarray(self.cells[self._on_diagonal], float)
+        strips, within = np.divmod(np.arange(self.size), STRIP)
+        first_rows = np.cumsum([0, *range(self.padded, 0, -STRIP)])
+        return np.asarray(self.cells[STRIP * (first_rows[strips] + within) + within], float)
 
     def row_sums(self) -> Array:
         """Of the whole matrix."""
@@ -124,9 +107,8 @@ class Triangle:
         _sum_rows(self.cells, self.size, sums)
         return sums[: self.size]
 
-    def empty_into(self, packed: Array, exact_diagonal: bool) -> None:
-        """Add it to a matrix in the format of `kernels.lapack`."""
-        _empty_into(self.cells, self.diagonal, exact_diagonal, packed)
+    def empty_into(self, total: ScatterSum, exact_diagonal: bool) -> None:
+        _empty_into(self.cells, self.diagonal, exact_diagonal, *total)
 
 
 @compiled
@@ -135,197 +117,66 @@ def _add_floats(
     factors: Any,
     affine: Any,
     lowest: Any,
+    mean: Any,
     strips: Array,
     steps: Any,
     crosses: Any,
     squares: Array,
     triangle: Array,
 ) -> None:
-    """`squares` gains each column's in float64."""
+    """`squares` gains each column's in float64. A `mean` centres the rows, and ends them before a run with a gap."""
     for start in range(0, rows.rows, DEPTH):
         depth = min(DEPTH, rows.rows - start)
-        _pack(rows, start, depth, factors, affine, lowest, strips)
+        pack(rows, start, depth, factors, affine, lowest, strips)
+        if mean is not None and not take_in(mean, strips, depth):
+            return
+        paired = 0
         for column in range(0, len(squares), STRIP):
-            sums = load(squares, column, STRIP)
-            for k in range(depth):
-                vector = converted(load(strips, column * depth + k * STRIP, STRIP), squares)
+            sums = zeros(squares, STRIP)
+            for place in range(column * depth, (column + STRIP) * depth, STRIP):
+                if mean is not None:
+                    store(strips, place, centred(load(strips, place, STRIP), mean, column))
+                vector = converted(load(strips, place, STRIP), squares)
                 sums = sums + vector * vector
-            store(squares, column, sums)
-        paired = 0 if crosses is None else pair_floats(strips, depth, steps, crosses)
-        add_strips(strips, strips, depth, rows.columns, steps, triangle, crosses, paired)
+            add_to(squares, column, sums, STRIP)
+            if crosses is not None:
+                paired = pair_floats(strips, depth, column, converted(sums, steps), steps, crosses)
+        coming = rows.cells[(start + depth) * rows.row_step :][: DEPTH * rows.columns * (rows.column_step == 1)]
+        add_strips(strips, strips, depth, rows.columns, steps, triangle, crosses, paired, coming)
+
+
+@compiled
+def _add_centring(
+    rows: Strided,
+    affine: Array,
+    lowest: Array,
+    mean: RunningMean,
+    strips: Array,
+    steps: Any,
+    crosses: Any,
+    squares: Array,
+    triangle: Array,
+    packed: Array,
+    probe: Array,
+) -> None:
+    """One call for a whole block, since Python is slow each time that the products have emptied the caches."""
+    for start in range(0, rows.rows, LONGEST_SUM):
+        count = min(LONGEST_SUM, rows.rows - start)
+        part = Strided(rows.cells[start * rows.row_step :], count, rows.columns, rows.row_step, 1)
+        _add_floats(part, None, affine, lowest, mean, strips, steps, crosses, squares, triangle)
+        if mean.rows[0] > start:
+            _empty_into(triangle, squares[: rows.columns], False, packed, probe)
+        if mean.rows[0] < start + count:
+            return
 
 
 @compiled
 def _add_integers(pairs: Strided, strips: Array, steps: Array, crosses: Any, triangle: Array) -> None:
     for start in range(0, pairs.rows, DEPTH):
         depth = min(DEPTH, pairs.rows - start)
-        _pack(pairs, start, depth, None, None, None, strips)
+        pack(pairs, start, depth, None, None, None, strips)
         paired = 0 if crosses is None else pair_integers(strips, depth, crosses)
-        add_strips(strips, strips, depth, pairs.columns, steps, triangle, crosses, paired)
-
-
-@compiled
-def add_strips(
-    left: Array, right: Array, depth: int, size: int, steps: Any, triangle: Array, crosses: Any, paired: int
-) -> None:
-    """`triangle += left.T @ right`, which are strips × `depth` × `STRIP`.
-
-    Sums are multiplied by the `steps` of their row and column, if any. The first `paired` rows go by `winograd`.
-    """
-    origin, held = 0, on_stack(left.dtype, _SUMS)
-    for first in range(0, size, STRIP):
-        for column in range(first, min(first + STRIP, size), LANES):
-            corner = origin - first * STRIP + column - first
-            # Beside the diagonal only half of the columns are wanted, so twice the rows fit in the registers.
-            _add_patch(left, right, depth, column, column, _HALF, held, steps, triangle, corner, crosses, paired)
-            for row in range(column + _HALF, size, _HEIGHT):
-                _add_patch(left, right, depth, row, column, LANES, held, steps, triangle, corner, crosses, paired)
-        origin += -((first - size) // STRIP) * STRIP * STRIP
-
-
-@inlined
-def _add_patch(
-    left: Array,
-    right: Array,
-    depth: int,
-    row: int,
-    column: int,
-    lanes: int,
-    held: Array,
-    steps: Any,
-    triangle: Array,
-    corner: int,
-    crosses: Any,
-    paired: int,
-) -> None:
-    """The `_SUMS` cells of so many `lanes`, from this row and column on. Row 0 would begin at the `corner`."""
-    place, sums = corner + row * STRIP, zeros(left, _SUMS)
-    for ahead in range(0, _HEIGHT * STRIP, 16):
-        prefetch(triangle, place + ahead)
-    of_rows, of_columns = _packed(row, depth), _packed(column, depth)
-    if crosses is not None:
-        for k in range(0, paired * STRIP, 3 * STRIP):
-            x, y = of_rows + k, of_columns + k
-            # In the other order, LLVM runs out of registers.
-            sums = add_outer_product(sums, left, x + 2 * STRIP, load(right, y + 2 * STRIP, lanes))
-            sums = add_paired_product(sums, left, x, x + STRIP, load(right, y, lanes), load(right, y + STRIP, lanes))
-    for k in range(paired * STRIP, depth * STRIP, STRIP):
-        sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, lanes))
-    store(held, 0, sums)
-    for i in range(_SUMS // lanes):
-        found = load(held, i * lanes, lanes)
-        if crosses is not None:
-            found = found - (repeat(crosses, row + i, lanes) + load(crosses, column, lanes))
-        _add_row(triangle, place + i * STRIP, found, steps, row + i, column, lanes)
-
-
-@inlined
-def _packed(column: int, depth: int) -> int:
-    """Where this column begins in the strips."""
-    return column // STRIP * STRIP * depth + column % STRIP
-
-
-@compiled
-def _pack(rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowest: Any, strips: Array) -> None:
-    """So many rows, as strips × rows × `STRIP`, padded with zeros."""
-    cells, _, size, down, across = rows
-    whole = size // STRIP * STRIP if across == 1 else 0
-    strips[size // STRIP * STRIP * depth : -(-size // STRIP) * STRIP * depth] = 0
-    for first in range(0, depth, _PATCH):
-        for column in range(0, whole, STRIP):
-            for k in range(first, min(first + _PATCH, depth)):
-                place = (start + k) * down + column
-                prefetch(cells, place + _PATCH * down)
-                prefetch(cells, place + _PATCH * down + 16)
-                target = column * depth + k * STRIP
-                _copy(cells, place, factors, start + k, affine, column, lowest, strips, target, STRIP)
-    for column in range(whole, size):
-        source, target = start * down + column * across, _packed(column, depth)
-        for k in range(depth):
-            _copy(cells, source + k * down, factors, start + k, affine, column, lowest, strips, target + k * STRIP, 1)
-
-
-@inlined
-def _copy(
-    cells: Array, place: int, factors: Any, row: int, affine: Any, j: int, lowest: Any, out: Array, at: int, lanes: int
-) -> None:
-    if affine is None:
-        store(out, at, load(cells, place, lanes))
-    else:
-        store(out, at, prepared(cells, place, factors, row, affine, j, lowest, lanes))
-
-
-@inlined
-def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, column: int, lanes: int) -> None:
-    if steps is None:
-        add_to(triangle, place, sums, lanes)
-    else:
-        add_to(triangle, place, converted(sums, steps) * repeat(steps, row, lanes) * load(steps, column, lanes), lanes)
-
-
-@inlined
-def _rounded(value: Any, per_step: Any, dither: Any) -> Any:
-    return np.int32(np.floor(value * per_step + dither))
-
-
-@compiled
-def _set_steps(squares: Array, steps: Array, per_step: Array) -> None:
-    for j in range(len(squares)):
-        steps[j] = np.sqrt(squares[j]) / _NORM
-        per_step[j] = 1 / steps[j] if steps[j] > 1e-37 else 0
-
-
-@compiled
-def _round_raw(
-    tile: Strided,
-    factors: Any,
-    firsts: Array,
-    edges: Array,
-    affine: Array,
-    lowest: Array,
-    room: Array,
-    squares: Array,
-    steps: Array,
-    dither: Array,
-    starts: Array,
-    per_step: Array,
-    out: Array,
-) -> None:
-    """A few of the tile's rows at a time go through the `room`, which stays in the first cache."""
-    width, squares[:] = affine.shape[1], 0
-    for first in range(0, tile.rows, _PATCH):
-        count = min(_PATCH, tile.rows - first)
-        rows = Strided(tile.cells[first * tile.row_step :], count, tile.columns, tile.row_step, 1)
-        if factors is None:  # numba has no type for a choice of None and an array
-            write_rows(rows, None, firsts, edges, affine, lowest, room)
-        else:
-            write_rows(rows, factors[first:], firsts, edges, affine, lowest, room)
-        turned, own = Strided(room, width, count, 1, width), squares[first : first + count]
-        add_squares(turned, own)
-        _set_steps(own, steps[first:], per_step[first:])
-        _round_columns(turned, dither, starts[first:], per_step[first:], out[first * (width + width % 2) :])
-
-
-@compiled
-def _round_columns(rows: Strided, dither: Array, starts: Array, per_step: Array, out: Array) -> None:
-    length = rows.rows + rows.rows % 2
-    for j in range(rows.columns):
-        values, target, noise, scale = column_of(rows, j), out[j * length :], dither[starts[j] :], per_step[j]
-        target[length - 1] = 0
-        for i in range(rows.rows):
-            target[i] = _rounded(values[i], scale, noise[i])
-
-
-@compiled
-def _round_rows(rows: Strided, dither: Array, starts: Array, per_step: Array, out: Array) -> None:
-    """Two rows share each word."""
-    for i in range(rows.rows):
-        for start in range(0, rows.columns, _DITHER_RUN):
-            values, target = row_of(rows, i)[start : start + _DITHER_RUN], out[i // 2 * rows.columns + start :]
-            noise, scales = dither[starts[i] :], per_step[start:]
-            for j in range(len(values)):
-                half = _rounded(values[j], scales[j], noise[j])
-                target[j] = target[j] | half << 16 if i % 2 else half & 0xFFFF
+        add_strips(strips, strips, depth, pairs.columns, steps, triangle, crosses, paired, None)
 
 
 @compiled_sums
@@ -345,8 +196,8 @@ def _sum_rows(triangle: Array, size: int, sums: Array) -> None:
 
 
 @compiled
-def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, packed: Array) -> None:
-    """The packed matrix holds the first half of the columns as columns, and the others as rows."""
+def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, packed: Array, probe: Array) -> None:
+    """Into a ScatterSum, whose packed matrix holds the first half of the columns as columns, and the others as rows."""
     size = len(diagonal)
     half, odd, origin = (size + 1) // 2, size % 2, 0
     height = size + 1 - odd
@@ -362,6 +213,8 @@ def _empty_into(triangle: Array, diagonal: Array, exact_diagonal: bool, packed: 
                     own = origin + j - first - top * STRIP
                     if top == first:
                         packed[start + j * step] += diagonal[j] if exact_diagonal else triangle[own + j * STRIP]
+                        probe[0, j] += diagonal[j]
+                        probe[1, j] += triangle[own + j * STRIP]
                     prefetch(packed, start + (top + STRIP) * step)
                     prefetch(packed, start + (top + STRIP + 16) * step)
                     for i in range(max(top, j + 1), min(top + STRIP, size)):

@@ -9,12 +9,12 @@ and so gives half as much again as the multipliers' peak.
 Each function here readies strips × `depth` × `STRIP`, and returns how many of their rows may go in such threes.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.core.boxes import Array
-from pipeline.kernels.compiled.loops import compiled
+from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import FEATURES
 from pipeline.kernels.device import STRIP
 
@@ -56,32 +56,30 @@ def pair_integers(strips: Array, depth: int, crosses: Array) -> int:
     return paired
 
 
-@compiled
-def pair_floats(strips: Array, depth: int, steps: Array, crosses: Array) -> int:
-    """A large column would drown a small one (Brent, 1970). So each is divided by its step, a power of two.
+@inlined
+def pair_floats(strips: Array, depth: int, column: int, squares: Any, steps: Array, crosses: Array) -> int:
+    """For the one strip that begins at this column, and has these sums of `squares`.
+
+    A large column would drown a small one (Brent, 1970). So each is divided by its step, a power of two.
 
     A cross's rounding repeats in all of its column's products, so three things keep it small beside theirs. It is
     summed in float64. Rows get random signs, so that it cancels even in a smooth series. And steps get random signs,
     drawn anew from each norm's last bits, so that the errors of many runs do not line up.
     """
     paired, norms, scales = depth // 3 * 3, on_stack(np.float32, STRIP), on_stack(np.float32, STRIP)
-    wide = on_stack(np.float64, 1)
-    for column in range(0, len(crosses), STRIP):
-        start, squares = column * depth, zeros(strips, STRIP)
-        for place in range(start, start + depth * STRIP, STRIP):
-            squares = add_products(squares, load(strips, place, STRIP), load(strips, place, STRIP))
-        store(norms, 0, squares)
-        for lane in range(STRIP):
-            bits = np.float32(np.sqrt(norms[lane])).view(np.int32)
-            power = np.int32(bits & _EXPONENT).view(np.float32)
-            steps[column + lane] = step = power * _SIGNS[(bits + column + lane) & (_PERIOD - 1)]
-            scales[lane] = np.float32(1) / step if step else np.float32(0)
-        scale, cross = load(scales, 0, STRIP), zeros(wide, STRIP)
-        for k in range(depth):
-            place = start + k * STRIP
-            store(strips, place, load(strips, place, STRIP) * (scale * repeat(_SIGNS, k, STRIP)))
-        for place in range(start, start + paired * STRIP, 3 * STRIP):
-            first, second = load(strips, place, STRIP), load(strips, place + STRIP, STRIP)
-            cross = cross + converted(first, wide) * converted(second, wide)
-        store(crosses, column, converted(cross, crosses))
+    start, wide = column * depth, on_stack(np.float64, 1)
+    store(norms, 0, squares)
+    for lane in range(STRIP):
+        bits = np.float32(np.sqrt(norms[lane])).view(np.int32)
+        power = np.int32(bits & _EXPONENT).view(np.float32)
+        steps[column + lane] = step = power * _SIGNS[(bits + column + lane) & (_PERIOD - 1)]
+        scales[lane] = np.float32(1) / step if step else np.float32(0)
+    scale, cross = load(scales, 0, STRIP), zeros(wide, STRIP)
+    for k in range(depth):
+        place = start + k * STRIP
+        store(strips, place, load(strips, place, STRIP) * (scale * repeat(_SIGNS, k, STRIP)))
+    for place in range(start, start + paired * STRIP, 3 * STRIP):
+        first, second = load(strips, place, STRIP), load(strips, place + STRIP, STRIP)
+        cross = cross + converted(first, wide) * converted(second, wide)
+    store(crosses, column, converted(cross, crosses))
     return paired

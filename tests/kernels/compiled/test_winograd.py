@@ -5,18 +5,19 @@ import pytest
 
 from pipeline.kernels import lapack
 from pipeline.kernels.compiled import scatter, winograd
+from pipeline.kernels.totals import Scatter
 
 
 def product(rows, monkeypatch, paired, rough=False):
     monkeypatch.setattr(winograd, "PAYS", paired)
     rows, size = rows.astype("f4"), rows.shape[1]
-    triangle, packed = scatter.Triangle(size), np.zeros(lapack.packed_size(size))
+    triangle, total = scatter.Triangle(size), Scatter().start(size)
     if rough:
         triangle.add_roughly(rows, np.random.default_rng(0))
     else:
         triangle.add(rows)
-    triangle.empty_into(packed, exact_diagonal=False)
-    return lapack.unpacked(packed, size)
+    triangle.empty_into(total, exact_diagonal=False)
+    return lapack.unpacked(total.matrix, size)
 
 
 KINDS = {
