@@ -30,12 +30,12 @@ class Summing(Generic[Total]):
     def add(self, rows: Any) -> None:
         self._kernel.add(self._total, rows)
 
-    def add_centring(self, block: Array) -> Mean | None:
-        """If this total can do so in one sweep: add a block about its own mean, in float32, and return that mean.
+    def add_centring(self, block: Array) -> list[Mean]:
+        """Add a block's first tiles in float32, each centred on its own mean, and return those means.
 
-        It stops before any gap or infinity, so the mean may be of the first rows alone.
+        Only a total that needs no separate sweep for that takes any. It stops short of the first gap or infinity.
         """
-        return None
+        return []
 
     def finish(self) -> Total:
         return self._total

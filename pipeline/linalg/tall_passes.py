@@ -52,9 +52,11 @@ class _CentredParts:
         self.census, self.mean = Census.of_nothing(size), Mean.of_nothing(size)
         self._bridges: list[Array] = []
 
-    def add(self, census: Census, mean: Mean) -> None:
-        self.census, (self.mean, bridge) = self.census.merge(census), self.mean.merge(mean)
-        self._bridges += [bridge] * bool(bridge.any())
+    def add(self, census: Census, *means: Mean) -> None:
+        self.census = self.census.merge(census)
+        for mean in means:
+            self.mean, bridge = self.mean.merge(mean)
+            self._bridges += [bridge] * bool(bridge.any())
 
     def bridge(self, total: Summing[Any], fewest: int) -> None:
         """Add those rows to the total, if so many are waiting."""
@@ -83,10 +85,9 @@ class SumPass(Job[TallSum], Generic[Total]):
         tiling, size, ignored = self.tiling, self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
         total, parts = tiling.device.summing(self.kernel, size), _CentredParts(size * self.centres)
         for _, blocks in reads:
-            start = 0
-            if self._takes_blocks and (mean := total.add_centring(tiling.panels.as_matrix(blocks))):
-                start = int(mean.samples[0])
-                parts.add(Gaps(ignored, None).census(start, True, _window(tiling, blocks).row_numbers), mean)
+            means = total.add_centring(tiling.panels.as_matrix(blocks)) if self._takes_blocks else []
+            if start := int(sum(mean.samples[0] for mean in means)):
+                parts.add(Gaps(ignored, None).census(start, True, _window(tiling, blocks).row_numbers), *means)
                 parts.bridge(total, self._batch)
             for _, tile in _tiles(tiling, blocks, self.steps, start):
                 if self.centres:

@@ -65,8 +65,8 @@ class Tiling:
 
     @property
     def is_plain(self) -> bool:
-        """Whether each block is a dense matrix as it is read, for float32 products, and only NaN is a gap."""
-        is_single = self.recipe.tile_dtype(self.dtype) == np.float32
+        """Whether each block is a dense matrix as it is read, for compiled float32 products, and only NaN is a gap."""
+        is_single = self.compiled and not self.card and self.recipe.tile_dtype(self.dtype) == np.float32
         return is_single and not (self.panels.sparse or self.panels.copy_bytes or self.recipe.genotypes)
 
     def cut(self, blocks: list[Block], window: Window, start: int = 0) -> Iterator[tuple[slice, Tile]]:

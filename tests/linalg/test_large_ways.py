@@ -12,6 +12,7 @@ import xarray as xr
 import zarr
 
 import pipeline
+from pipeline.kernels.compiled.dense import FusedTile
 from pipeline.kernels.compiled.packed import PackedTile
 from pipeline.linalg import planner
 from pipeline.linalg.operator import Operator
@@ -286,3 +287,42 @@ def test_the_estimate_covers_the_rounding_after_an_outlier(way, solver, shape, s
         dataset = pipeline.fit(values, n_components=1, solver=solver, tolerance=1e-3).dataset
         error = np.abs(dataset.explained_variance / reference(values, 1).variance - 1)
         assert dataset.precision == "float32" and error <= dataset.error_estimate
+
+
+@pytest.fixture
+def long_blocks(compiled, single_first, monkeypatch):
+    """Of several tiles, which go through exact float32 products."""
+    monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 32_000_000)
+    monkeypatch.setattr(symmetric, "PRODUCT_RATE", {4: 1e15, 8: 1.0})
+    return low_rank(10_000, 40).astype("f4")
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize(
+    "settings", [{}, {"scale": "std"}, {"center": False}, {"weights": xr.DataArray(np.arange(40) % 3, dims="feature")}]
+)
+def test_blocks_without_gaps_are_swept_once(settings, long_blocks, monkeypatch):
+    values = long_blocks - np.float32(280 * ("center" in settings)) + np.linspace(0, 1, 10_000, dtype="f4")[:, None]
+    searches = counting(monkeypatch, FusedTile, "_find_gaps")
+    model = pipeline.fit(values, n_components=3, solver="covariance", tolerance=1e-5, **settings)
+    assert model.dataset.precision == "float32" and not searches
+    assert_matches(model, reference(values, 3, **settings))
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("row", [5000, 0, 4096, 9999])
+def test_tiles_take_over_at_the_first_gap(row, long_blocks):
+    values = long_blocks
+    values[row] = np.nan
+    model = pipeline.fit(values, n_components=3, solver="covariance")
+    assert model.dataset.precision == "float32" and model.dataset.n_samples == 9999
+    assert_matches(model, reference(values, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("value", "cause"), [(np.nan, "1 scattered gap"), (np.inf, "inf")])
+def test_a_bad_value_late_in_a_block_is_named(value, cause, long_blocks):
+    long_blocks[7777, 33] = value
+    with pytest.raises(pipeline.PipelineError, match=cause) as caught:
+        pipeline.fit(long_blocks, n_components=3, solver="covariance")
+    assert "7777" in str(caught.value).replace(",", "") and "33" in str(caught.value)

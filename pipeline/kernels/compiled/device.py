@@ -113,12 +113,12 @@ class _Scatter(_Summing[ScatterSum]):
                 self._triangle.add(part)
         return None
 
-    def add_centring(self, block: Array) -> Mean | None:
-        if self._rough or not has_compiled_type(block, np.dtype(np.float32)) or not block.flags.c_contiguous:
-            return None
+    def add_centring(self, block: Array) -> list[Mean]:
+        in_place = block.flags.c_contiguous and block.flags.aligned
+        if self._rough or not (in_place and has_compiled_type(block, np.dtype(np.float32))):
+            return []
         self._empty()
-        mean = self._triangle.add_centring(block, self._total)
-        return mean if mean.samples[0] else None
+        return self._triangle.add_centring(block, self._total)
 
     def _make_room(self, rows: int) -> None:
         if self._kinship or (self._rows + rows > LONGEST_SUM and not self._rough):

@@ -54,12 +54,17 @@ class Triangle:
         )
         _add_floats(matrix, factors, affine, lowest, None, *self._room_for_floats(), self._squares, self.cells)
 
-    def add_centring(self, block: Array, total: ScatterSum) -> Mean:
+    def add_centring(self, block: Array, total: ScatterSum) -> list[Mean]:
         """As `Summing.add_centring`, for a block in C order. The triangle is empty before and after."""
-        mean = RunningMean.starting_at(block[0], self.padded)
-        rows, _, affine, lowest = Raw.of_written(block, np.float32).for_loops()
-        _add_centring(rows, affine, lowest, mean, *self._room_for_floats(), self._squares, self.cells, *total)
-        return mean.as_mean(block[0])
+        values, room = np.zeros((-(-len(block) // LONGEST_SUM), self.size)), self._room_for_floats()
+        done = _add_centring(
+            Strided.of(block), RunningMean.room(self.padded), values, *room, self._squares, self.cells, *total
+        )
+        means = []
+        for start, value in zip(range(0, done, LONGEST_SUM), values, strict=False):
+            shift = block[start].astype(float)
+            means.append(Mean(np.full(self.size, min(LONGEST_SUM, done - start), float), shift, value - shift))
+        return means
 
     def add_roughly(self, rows: Array, random: np.random.Generator) -> None:
         """Values are rounded up or down at random. So even those below one step count, and no mode can be lost."""
@@ -123,13 +128,13 @@ def _add_floats(
     crosses: Any,
     squares: Array,
     triangle: Array,
-) -> None:
-    """`squares` gains each column's in float64. A `mean` centres the rows, and ends them before a run with a gap."""
+) -> int:
+    """Returns how many rows it took: all, unless a `mean` centres them and refuses a run. `squares` are float64."""
     for start in range(0, rows.rows, DEPTH):
         depth = min(DEPTH, rows.rows - start)
         pack(rows, start, depth, factors, affine, lowest, strips)
-        if mean is not None and not take_in(mean, strips, depth):
-            return
+        if mean is not None and not take_in(mean, start, strips, depth):
+            return start
         paired = 0
         for column in range(0, len(squares), STRIP):
             sums = zeros(squares, STRIP)
@@ -143,14 +148,14 @@ def _add_floats(
                 paired = pair_floats(strips, depth, column, converted(sums, steps), steps, crosses)
         coming = rows.cells[(start + depth) * rows.row_step :][: DEPTH * rows.columns * (rows.column_step == 1)]
         add_strips(strips, strips, depth, rows.columns, steps, triangle, crosses, paired, coming)
+    return rows.rows
 
 
 @compiled
 def _add_centring(
     rows: Strided,
-    affine: Array,
-    lowest: Array,
     mean: RunningMean,
+    means: Array,
     strips: Array,
     steps: Any,
     crosses: Any,
@@ -158,16 +163,20 @@ def _add_centring(
     triangle: Array,
     packed: Array,
     probe: Array,
-) -> None:
-    """One call for a whole block, since Python is slow each time that the products have emptied the caches."""
+) -> int:
+    """One call for all of a block's tiles, since Python is slow each time that the products have emptied the caches."""
     for start in range(0, rows.rows, LONGEST_SUM):
-        count = min(LONGEST_SUM, rows.rows - start)
-        part = Strided(rows.cells[start * rows.row_step :], count, rows.columns, rows.row_step, 1)
-        _add_floats(part, None, affine, lowest, mean, strips, steps, crosses, squares, triangle)
-        if mean.rows[0] > start:
+        tile = Strided(
+            rows.cells[start * rows.row_step :], min(LONGEST_SUM, rows.rows - start), rows.columns, rows.row_step, 1
+        )
+        taken = _add_floats(tile, None, None, None, mean, strips, steps, crosses, squares, triangle)
+        if taken:
             _empty_into(triangle, squares[: rows.columns], False, packed, probe)
-        if mean.rows[0] < start + count:
-            return
+            for j in range(rows.columns):
+                means[start // LONGEST_SUM, j] = mean.value[j]
+        if taken < tile.rows:
+            return start + taken
+    return rows.rows
 
 
 @compiled

@@ -130,7 +130,7 @@ def _copy(
     cells: Array, place: int, factors: Any, row: int, affine: Any, j: int, lowest: Any, out: Array, at: int, lanes: int
 ) -> None:
     if affine is None:
-        store(out, at, load(cells, place, lanes))
+        store(out, at, converted(load(cells, place, lanes), out))
     else:
         store(out, at, prepared(cells, place, factors, row, affine, j, lowest, lanes))
 

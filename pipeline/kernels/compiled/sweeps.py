@@ -63,8 +63,8 @@ class Raw(NamedTuple):
     lowest: float
 
     @classmethod
-    def of_written(cls, matrix: Array, dtype: Any = np.float64) -> "Raw":
-        return cls(matrix, None, np.array([[0], [1], [0], [np.nan]], dtype).repeat(matrix.shape[1], axis=1), -np.inf)
+    def of_written(cls, matrix: Array) -> "Raw":
+        return cls(matrix, None, np.outer([0, 1, 0, np.nan], np.ones(matrix.shape[1])), -np.inf)
 
     def for_loops(self) -> tuple[Strided, Array | None, Array, Array]:
         """The same four, as `prepared` takes them."""

@@ -89,7 +89,7 @@ def zeros(_: Any, like: Any, lanes: Any) -> Any:
 
 @_instruction
 def converted(_: Any, vector: Any, like: Any) -> Any:
-    """To the floats of this array."""
+    """To the floats of this array. A vector that has its type already stays as it is."""
     result = Vector(like.dtype, vector.lanes)
 
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
