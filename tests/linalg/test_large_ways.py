@@ -303,9 +303,9 @@ def long_blocks(compiled, single_first, monkeypatch):
 )
 def test_blocks_without_gaps_are_swept_once(settings, long_blocks, monkeypatch):
     values = long_blocks - np.float32(280 * ("center" in settings)) + np.linspace(0, 1, 10_000, dtype="f4")[:, None]
-    searches = counting(monkeypatch, FusedTile, "_find_gaps")
+    centred_apart = counting(monkeypatch, FusedTile, "centre")
     model = pipeline.fit(values, n_components=3, solver="covariance", tolerance=1e-5, **settings)
-    assert model.dataset.precision == "float32" and not searches
+    assert model.dataset.precision == "float32" and not centred_apart
     assert_matches(model, reference(values, 3, **settings))
 
 

@@ -25,7 +25,8 @@ def assert_is_of(rows, means, total):
         assert (np.abs(mean.offset - (tile - mean.shift).mean(axis=0)) <= bound).all()
     centred = np.vstack([tile - tile.mean(axis=0) for tile in tiles])
     exact, norms = centred.T @ centred, np.linalg.norm(centred, axis=0)
-    assert (np.abs(total.matrix - exact) <= 2e-6 * np.outer(norms, norms)).all()
+    # Under a large mean the values have few digits, and a run's sum can round the same way at every step.
+    assert (np.abs(total.matrix - exact) <= DEPTH * 2.0**-25 * np.outer(norms, norms)).all()
     np.testing.assert_allclose(total.probe, [exact.diagonal(), total.matrix.diagonal()], rtol=3e-7)
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -315,7 +316,8 @@ def test_on_other_cpus(name, features, tmp_path):
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-k", "not other_cpus and not dtype1"]
+    files = [__file__, Path(__file__).with_name("test_running_mean.py")]
+    command = [sys.executable, "-m", "pytest", *files, "-q", "-k", "not other_cpus and not dtype1"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
 
