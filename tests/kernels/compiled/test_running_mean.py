@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from pipeline.kernels.compiled import winograd
+from pipeline.kernels.compiled import scatter, winograd
 from pipeline.kernels.compiled.device import CompiledDevice
 from pipeline.kernels.compiled.strips import DEPTH
 from pipeline.kernels.device import LONGEST_SUM
@@ -78,5 +78,5 @@ def test_it_stops_just_short_of_a_bad_value(value, row, column):
 def test_other_blocks_are_left_to_their_tiles():
     block = np.random.default_rng(0).standard_normal((50, 40)).astype("f4")
     others = (np.asfortranarray(block), block[:, ::2], block.astype(">f4"), block.astype("f2"), block.astype("f8"))
-    for means, total in (*map(summed, others), summed(block, rough=True)):
+    for means, total in (*map(summed, others), *[summed(block, rough=True)] * scatter.HAS_INTEGERS):
         assert not means and not total.matrix.any()
