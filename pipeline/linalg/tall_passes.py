@@ -22,14 +22,14 @@ from pipeline.runtime.jobs import Block, Gathering, Job, Scan
 from pipeline.store.sinks import Piece, Sink
 
 
-def _window(tiling: Tiling, blocks: list[Block]) -> Window:
-    return Window.of(tiling.panels.layout, tiling.recipe.design, tiling.panels.long_box(blocks[0]))
+def _panel(tiling: Tiling, blocks: list[Block]) -> tuple[Any, Window]:
+    return tiling.panels.as_matrix(blocks), tiling.window(tiling.panels.long_box(blocks[0]))
 
 
-def _tiles(tiling: Tiling, blocks: list[Block], steps: int, start: int = 0) -> Iterator[tuple[slice, Tile]]:
+def _tiles(tiling: Tiling, matrix: Any, window: Window, steps: int) -> Iterator[tuple[slice, Tile]]:
     """After so many steps of the recipe. Only features whose weight is not 0 decide whether a sample takes part."""
     recipe, ignored = tiling.recipe.first(steps), tiling.known[WEIGHT] == 0
-    for run, tile in tiling.cut(blocks, _window(tiling, blocks), start):
+    for run, tile in tiling.cut(matrix, window):
         live = ~tile.gaps.without_columns(ignored).empty_rows(len(tile.live))
         if recipe.missing == "drop" and tiling.live is not None:
             live &= ~tile.gaps.rows_with_holes(tiling.live, live)
@@ -75,7 +75,7 @@ class SumPass(Job[TallSum], Generic[Total]):
         self.scan, self.tiling, self.steps, self.centres, self.kernel = scan, tiling, steps, centres, kernel
         size = tiling.panels.short
         self._batch = max(1, min(64, tiling.lines() // 16))  # of bridges, since each `add` sweeps the total
-        self._takes_blocks = centres and not steps and tiling.is_plain  # so their tiles may not be needed
+        self._offers_panels = centres and not steps and tiling.is_plain  # to the total, before they are cut
         self.partial_bytes = kernel.total_bytes(size) + 48 * size
         self.shared_bytes = 16 * size * kernel.width
         self.work_bytes = tiling.work_bytes(kernel.width) + kernel.work_bytes(size, tiling.stays_sparse)
@@ -85,11 +85,13 @@ class SumPass(Job[TallSum], Generic[Total]):
         tiling, size, ignored = self.tiling, self.tiling.panels.short, self.tiling.known[WEIGHT] == 0
         total, parts = tiling.device.summing(self.kernel, size), _CentredParts(size * self.centres)
         for _, blocks in reads:
-            means = total.add_centring(tiling.panels.as_matrix(blocks)) if self._takes_blocks else []
-            if start := int(sum(mean.samples[0] for mean in means)):
-                parts.add(Gaps(ignored, None).census(start, True, _window(tiling, blocks).row_numbers), *means)
+            matrix, window = _panel(tiling, blocks)
+            if self._offers_panels and (means := total.add_centring(matrix)):
+                taken = int(sum(mean.samples[0] for mean in means))
+                parts.add(Gaps(ignored, None).census(taken, True, window.row_numbers), *means)
                 parts.bridge(total, self._batch)
-            for _, tile in _tiles(tiling, blocks, self.steps, start):
+                matrix, window = matrix[taken:], window.of_rows(slice(taken, None))
+            for _, tile in _tiles(tiling, matrix, window, self.steps):
                 if self.centres:
                     gaps = tile.gaps.without_columns(ignored)
                     parts.add(gaps.census(len(tile.live), True, tile.window.row_numbers), tile.centre())
@@ -115,7 +117,8 @@ class RegressionPass(Job[Sums]):
         self.partial_bytes, self.work_bytes = regression.sums_bytes(tiling.panels.short), tiling.work_bytes()
 
     def fold(self, reads: Iterator[tuple[int, list[Block]]]) -> Sums:
-        tiles = (tile for _, blocks in reads for _, tile in _tiles(self.tiling, blocks, self.steps))
+        panels = (_panel(self.tiling, blocks) for _, blocks in reads)
+        tiles = (tile for panel in panels for _, tile in _tiles(self.tiling, *panel, self.steps))
         return functools.reduce(Sums.merge, map(self.regression.sums, tiles))
 
     def merge(self, first: Sums, second: Sums) -> Sums:
@@ -135,7 +138,7 @@ class ScorePass(Gathering):
         tiling, modes = self.tiling, len(self.offset)
         box = (*tiling.panels.long_box(blocks[0]), slice(0, modes))
         scores = buffer("scores", shape_of(box), self.dtype)
-        for run, tile in _tiles(tiling, blocks, len(tiling.recipe.head.steps)):
+        for run, tile in _tiles(tiling, *_panel(tiling, blocks), len(tiling.recipe.head.steps)):
             part = scores.reshape(-1, modes)[run]
             tiling.device.project(tile.operand(tiling.dtype), self.directions, self.offset, part)
             if not tile.live.all():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.boxes import Array
+from pipeline.core.boxes import Array, Box
 from pipeline.core.memory import Card
 from pipeline.kernels.cutting import cached_tile_length, cut, narrow_tile_length, tile_length
 from pipeline.kernels.device import MOST_NARROW, STRIP, Device, cuda_device, device_of
@@ -15,7 +15,6 @@ from pipeline.linalg import card_costs
 from pipeline.linalg.panels import Panels
 from pipeline.prepare.recipe import Recipe
 from pipeline.prepare.step import Known
-from pipeline.runtime.jobs import Block
 
 
 @dataclass(frozen=True)
@@ -65,19 +64,16 @@ class Tiling:
 
     @property
     def is_plain(self) -> bool:
-        """Whether each block is a dense matrix as it is read, for compiled float32 products, and only NaN is a gap."""
+        """Whether each panel is dense, goes as it is into compiled float32 products, and has no gap but NaN."""
         is_single = self.compiled and not self.card and self.recipe.tile_dtype(self.dtype) == np.float32
-        return is_single and not (self.panels.sparse or self.panels.copy_bytes or self.recipe.genotypes)
+        return is_single and not (self.panels.sparse or self.recipe.genotypes)
 
-    def cut(self, blocks: list[Block], window: Window, start: int = 0) -> Iterator[tuple[slice, Tile]]:
-        """From this row on. Samples that are known to be all 0 under `normalize` are left out already."""
-        if (sizes := self.recipe.sizes) is not None:
-            window = window._replace(
-                sizes=(sizes if self.panels.wide else sizes[self.panels.long_box(blocks[0])]).ravel()
-            )
-        matrix = self.panels.as_matrix(blocks)
-        if start:
-            matrix, window = matrix[start:], window.of_rows(slice(start, None))
+    def window(self, samples: Box, part: int = 0, features: Box = ()) -> Window:
+        window, sizes = Window.of(self.panels.layout, self.recipe.design, samples, part, features), self.recipe.sizes
+        return window if sizes is None else window._replace(sizes=sizes[samples].ravel())
+
+    def cut(self, matrix: Any, window: Window) -> Iterator[tuple[slice, Tile]]:
+        """Of a panel. Samples whose size in the window is 0 are left out already."""
         for run, tile in self._cut(matrix, window):
             if tile.window.sizes is not None and not tile.window.sizes.all():
                 tile.keep_rows(tile.live & (tile.window.sizes > 0))

@@ -11,7 +11,7 @@ from pipeline.core.buffers import buffer
 from pipeline.core.moments import Census
 from pipeline.core.names import MEAN, WEIGHT
 from pipeline.core.records import record
-from pipeline.kernels.tile import Tile, Window
+from pipeline.kernels.tile import Tile
 from pipeline.kernels.totals import Kernel, Total, peak_of
 from pipeline.labels.weights import Weights
 from pipeline.linalg.matrix import SPARE_SEED
@@ -34,9 +34,9 @@ def _tiles(tiling: Tiling, weights: Weights, block: Block, reporting: bool) -> I
     """Only features whose weight is not 0 decide whether a sample takes part."""
     panels, recipe, live = tiling.panels, tiling.recipe, tiling.live
     box, samples = panels.long_box(block), panels.short
-    window = Window.of(panels.layout, recipe.design, whole(panels.layout.sample_shape), block.part, box)
+    window = tiling.window(whole(panels.layout.sample_shape), block.part, box)
     weight, kept = weights.of(block.part, box), weights.kept(block.part, box)
-    for run, tile in tiling.cut([block], window):
+    for run, tile in tiling.cut(panels.as_matrix([block]), window):
         census = None
         if live is None:
             gaps = tile.gaps.without_columns(weight[run] == 0)

@@ -93,6 +93,8 @@ def field_of(name: str, variable: xr.Variable) -> Field:
             array = array.map_blocks(_gaps_for_mask, meta=_gaps_for_mask(array._meta))
         elif hasattr(array._meta, "todense"):
             array = _dense(array)
+        elif array.dtype.kind in "biuf":
+            array = array.map_blocks(_as_declared, name, array.dtype, meta=array._meta)
         chunks = Grid(tuple(map(Axis.of_lengths, array.chunks)))
         return Field(name, tuple(map(str, variable.dims)), chunks, array.dtype, DaskReader(array), variable.attrs)
     if variable._in_memory:
@@ -118,8 +120,18 @@ def _dense(array: Any) -> Any:
     return array.rechunk({0: runs}, method="tasks").map_blocks(lambda block: np.asarray(block.todense()), meta=meta)
 
 
-def _dense_if_sparse(block: Any) -> Any:
-    return block.toarray() if hasattr(block, "toarray") else block
+def _as_declared(block: Any, name: str, dtype: np.dtype[Any]) -> Any:
+    """Dask claims NumPy chunks where it cannot tell, as for `from_delayed` or SciPy's coo_matrix."""
+    if hasattr(block, "toarray"):
+        return block.toarray()
+    if not np.ma.is_masked(block):
+        return block
+    if dtype.kind != "f":
+        raise InputError(
+            f"A chunk of {name!r} has masked values, but its Dask array says that it is plain {dtype}, which has no "
+            "NaN. Declare it as floats, or give it a masked array as its meta."
+        )
+    return _gaps_for_mask(block)
 
 
 def _gaps_for_mask(block: Any) -> Array:
@@ -145,9 +157,6 @@ def from_object(data: Any) -> Source:
             )
         if isinstance(data, np.ma.MaskedArray):
             data = _gaps_for_mask(data)
-        elif data.ndim == 2 and type(getattr(data, "_meta", None)) is np.ndarray:
-            # Dask claims NumPy chunks for those of SciPy's matrices that cannot be sliced, such as coo_matrix.
-            data = data.map_blocks(_dense_if_sparse, meta=data._meta)
         data = xr.DataArray(np.asarray(data) if isinstance(data, np.ndarray) else data, dims=bare_dims(data.ndim))
         data.name = None  # not the name of Dask's graph
     if isinstance(data, xr.DataArray):
