@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from pipeline.model import Model
     from pipeline.plots.arrays import draw as draw
 
-__version__ = "0.2.3"
+__version__ = "0.2.4"
 __all__ = [
     "AccuracyWarning",
     "Model",

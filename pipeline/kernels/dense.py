@@ -97,20 +97,24 @@ class DenseTile(Tile):
         function(self.values)
 
     def centre(self) -> Mean:
-        """A value from the data is subtracted first. That is exact for a constant, and nearly so under a large
-        mean. What is left has a small mean, which even float32 finds well."""
+        """In float64 a value from the data is subtracted first, which is exact for a constant, and nearly so under a
+        large mean. Float32 needs no such help, since it is summed in float64."""
         raw, gaps, out = self.values, self.gaps, self._out()
         first = raw[0] if gaps.cells is None else np.fmax.reduce(raw, axis=0)
-        shift = np.where(gaps.columns, 0, first).astype(out.dtype)
+        shift, samples = np.where(gaps.columns, 0, first).astype(out.dtype), gaps.counts(len(raw)).astype(float)
+        if out.dtype == np.float32 and np.can_cast(raw.dtype, out.dtype):
+            present = True if gaps.cells is None else ~gaps.cells
+            totals = np.where(gaps.columns, 0, raw.sum(axis=0, dtype=float, where=present))
+            self.subtract(mean := totals / np.maximum(samples, 1))
+            return Mean(samples, shift.astype(float), mean - shift)
         np.subtract(raw, shift, out=out, dtype=out.dtype)
         gaps.clear(out)
-        samples = gaps.counts(len(raw))
-        offset = (np.ones(len(out), out.dtype) @ out) / np.maximum(samples, 1)
-        out -= offset.astype(out.dtype)
+        offset = (np.ones(len(out)) @ out) / np.maximum(samples, 1)
+        out -= offset
         if gaps.cells is not None:
             gaps.clear(out)
         self.values, self._written = out, True
-        return Mean(samples.astype(float), shift.astype(float), offset)
+        return Mean(samples, shift, offset)
 
     def subtract(self, mean: Array) -> None:
         """In float32 the mean goes in two parts, since one would lose the digits that a large mean leaves."""

@@ -183,11 +183,17 @@ class Triangle(Kernel[Array]):
 class ProductSum(NamedTuple):
     image: Array
     squares: Array | None
-    peak: Array | None = None  # the largest sum of squares of a float32 row of AQ; a GPU has none
+    # Sums of squares of AQ, from which the rounding of float32 products is judged. Those in float64 have none.
+    peak: Array | None = None  # the largest of a row's
+    lengths: Array | None = None  # each column's
 
-    def note_peak(self, rows: Array) -> None:
-        if self.peak is not None and rows.dtype == np.float32:
-            np.maximum(self.peak, peak_of(rows), out=self.peak)
+    def note(self, product: Array, first: int = 0) -> None:
+        """More rows of AQ, from this column on. They may be padded with zeros."""
+        if self.peak is not None and self.lengths is not None:
+            lengths = self.lengths[first : first + product.shape[1]]
+            lengths += sum_of_squares(product)[: len(lengths)]
+            if product.dtype == np.float32:
+                np.maximum(self.peak, peak_of(product), out=self.peak)
 
 
 def peak_of(rows: Array) -> float:
@@ -209,17 +215,18 @@ class Product(Kernel[ProductSum]):
         return 8 * self.block.size * (3 if sparse else 1)
 
     def start(self, size: int) -> ProductSum:
-        return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None, np.zeros(1))
+        checks = (np.zeros(1), np.zeros(self.width)) if self.block.dtype == np.float32 else ()
+        return ProductSum(np.zeros(self.block.shape), np.zeros(size) if self.with_squares else None, *checks)
 
     def add(self, total: ProductSum, tile: Any) -> None:
-        (image, squares, _), product = total, tile @ self.block
+        (image, squares, *_), product = total, tile @ self.block
         image += tile.T @ product
-        total.note_peak(product)
+        total.note(product)
         if squares is not None:
             squares += sum_of_squares(tile)
 
     def absorb(self, total: ProductSum, other: ProductSum) -> None:
-        for own, more, join in zip(total, other, (np.add, np.add, np.maximum), strict=True):
+        for own, more, join in zip(total, other, (np.add, np.add, np.maximum, np.add), strict=True):
             if own is not None and more is not None:
                 join(own, more, out=own)
 
@@ -235,3 +242,5 @@ class Product(Kernel[ProductSum]):
 
     def multiply(self, total: ProductSum, gain: float) -> None:
         self.scale(total, np.array([gain]))
+        if total.lengths is not None:
+            total.lengths[:] *= gain

@@ -9,7 +9,7 @@ import numpy as np
 from pipeline.core import records
 from pipeline.core.boxes import Array
 from pipeline.kernels.device import Device
-from pipeline.kernels.totals import Product, Scatter, ScatterSum, Triangle
+from pipeline.kernels.totals import Product, ProductSum, Scatter, ScatterSum, Triangle
 from pipeline.linalg.matrix import Matrix, OutOfRangeError
 from pipeline.store.checkpoints import worth_saving
 
@@ -57,8 +57,8 @@ class Operator:
         """The R of A = QR."""
         return self._matrix.summed(Triangle(), "triangle")
 
-    def product(self, block: Array, last: bool = False) -> tuple[Array, float]:
-        """AᵀA @ block, and the largest sum of squares of a row of A @ block.
+    def product(self, block: Array, last: bool = False) -> ProductSum:
+        """AᵀA @ block, with what shows its rounding.
 
         If it should be the `last`, since the modes lie within the block, that may save a later read.
         """
@@ -69,7 +69,7 @@ class Operator:
             summed = self._matrix.summed(kernel, f"product-{records.digest(block)}")
         if not np.isfinite(summed.image).all():
             raise OutOfRangeError
-        return summed.image, 0.0 if summed.peak is None else float(summed.peak[0])
+        return summed
 
     def sampled_product(self, block: Array, some: slice) -> Array:
         """The same for some of A's segments. Like `rough_scatter`, it may only suggest vectors."""

@@ -110,7 +110,7 @@ class WideMatrix(Matrix):
     def projected(self, block: Array) -> ProductSum:
         summed = self._run(self._projecting(block), "Proof and components", "projection")
         self.known = self.known._replace(projected=(block, summed))
-        return ProductSum(summed.scores.copy(), None, np.array([summed.peak]))
+        return ProductSum(summed.scores.copy(), None, np.array([summed.peak]), summed.gram.diagonal())
 
     def loadings(self, modes: Modes, table: FeatureTable) -> Loadings:
         basis = modes.vectors / np.sqrt(modes.values)

@@ -1,6 +1,8 @@
+import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 
 import pipeline
@@ -79,6 +81,20 @@ def test_a_masked_array_and_an_input_that_stays_unchanged():
     for data in (masked, da.from_array(masked, (10, 8))):
         assert_matches(pipeline.fit(data, n_components=3), reference(masked.filled(np.nan), 3))
     np.testing.assert_array_equal(masked.data, x)
+
+
+def test_chunks_of_a_kind_that_dask_does_not_know_of():
+    def undeclared(chunk):
+        return da.from_delayed(dask.delayed(lambda: chunk)(), chunk.shape, chunk.dtype)
+
+    x = low_rank(40, 8)
+    masked = np.ma.masked_array(x.copy(), np.broadcast_to(np.arange(8) == 2, x.shape))
+    for data in (undeclared(masked), xr.DataArray(undeclared(masked), dims=("time", "x"))):
+        assert_matches(pipeline.fit(data, n_components=3), reference(masked.filled(np.nan), 3))
+    sparse = xr.DataArray(undeclared(scipy.sparse.csr_matrix(x)), dims=("time", "x"))
+    assert_matches(pipeline.fit(sparse, n_components=3), reference(x, 3))
+    with pytest.raises(pipeline.PipelineError, match=r"has masked values.*plain int16"):
+        pipeline.fit(undeclared(masked.astype("i2")), n_components=3)
 
 
 @pytest.mark.parametrize("solver", ["covariance", "gram"])

@@ -326,3 +326,45 @@ def test_a_bad_value_late_in_a_block_is_named(value, cause, long_blocks):
     with pytest.raises(pipeline.PipelineError, match=cause) as caught:
         pipeline.fit(long_blocks, n_components=3, solver="covariance")
     assert "7777" in str(caught.value).replace(",", "") and "33" in str(caught.value)
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("kind", ["grid", "two variables"])
+def test_a_field_is_swept_once_too(kind, long_blocks, monkeypatch):
+    field = xr.DataArray(long_blocks.reshape(-1, 5, 8), dims=("time", "y", "x"))
+    data = field if kind == "grid" else xr.Dataset({"a": field[:, :2].rename(y="z"), "b": field[:, 2:]})
+    centred_apart = counting(monkeypatch, FusedTile, "centre")
+    dataset = pipeline.fit(data, n_components=3, solver="covariance").dataset
+    assert dataset.precision == "float32" and not centred_apart
+    np.testing.assert_allclose(dataset.explained_variance, reference(long_blocks, 3).variance, rtol=1e-6)
+
+
+@pytest.mark.mostly_slow(quick=2)
+@pytest.mark.parametrize("way", ["numpy", "compiled"])
+@pytest.mark.parametrize("solver", ["covariance", "krylov"])
+def test_an_uncentred_fit_whose_first_sample_is_a_spike(way, solver, long_blocks, monkeypatch):
+    """Any error in the mean reaches its eigenvalue in full. The empty feature makes it take tiles."""
+    if way == "numpy":
+        monkeypatch.setattr(planner, "COMPILED_FROM_BYTES", np.inf)
+    random = np.random.default_rng(0)
+    for spike in (11.3, 17.9, 28.1):
+        values = (random.gamma(1, 1, (4000, 41)) * (random.random((4000, 41)) < 0.1) + 0.3).astype("f4")
+        values[::1000] += np.float32(spike)
+        values[:, 40] = np.nan
+        dataset = pipeline.fit(values, n_components=1, solver=solver, center=False, tolerance=1e-4).dataset
+        error = np.abs(dataset.explained_variance / reference(values, 1, center=False).variance - 1)
+        assert dataset.precision == "float32" and error <= dataset.error_estimate
+        np.testing.assert_allclose(dataset.feature_mean, values.mean(axis=0, dtype=float), rtol=1e-12)
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize("solver", ["gram", "krylov"])
+def test_features_that_repeat_do_not_hide_their_rounding(solver, center, rough, monkeypatch):
+    """Equal terms round the same way, and so along the mode itself, where no asymmetry shows it."""
+    monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 32_000_000)
+    for usual, rare, period in ((-2.25, 15.6, 43), (0.7, 9.3, 50), (2.01, 14, 129), (-0.3, 5.1, 1000)):
+        series = np.where(np.arange(600) % period, usual, rare).astype("f4")
+        dataset = pipeline.fit(np.tile(series[:, None], 3000), n_components=1, solver=solver, center=center).dataset
+        expected = 3000 * reference(series[:, None], 1, center).variance
+        np.testing.assert_allclose(dataset.explained_variance, expected, rtol=1e-6)

@@ -112,7 +112,8 @@ class FusedTile(DenseTile):
         if not self._is_raw:
             return super().centre()
         mean = Mean(*(each[self._columns] for each in self._mean or self._survey(self._scaled(slice(1))[0])))
-        self._subtract(mean.shift, mean.offset)
+        high = mean.value.astype(self.dtype)
+        self._subtract(high, (mean.shift - high) + mean.offset)
         return mean
 
     def subtract(self, mean: Array) -> None:

@@ -57,11 +57,11 @@ class _Product(_Summing[ProductSum]):
         super().add(rows)
 
     def _add(self, rows: Operand) -> None:
-        for strip, image in zip(self._block, self._image, strict=True):
+        for number, (strip, image) in enumerate(zip(self._block, self._image, strict=True)):
             (product,) = new_strips(rows.shape[0], STRIP, rows.dtype)
             rows.add_product(strip, product)
             rows.T.add_product(product, image)
-            self._total.note_peak(product)
+            self._total.note(product, number * STRIP)
         if (squares := self._total.squares) is not None:
             squares += rows.sum_of_squares()
 

@@ -82,12 +82,14 @@ def column_of(matrix: Strided, column: int) -> Array:
 
 
 def survey(matrix: Array, factors: Array | None, shift: Array, lowest: float) -> Array:
-    """The count of each column's values, and their sum less its `shift`, which sets the precision.
+    """The count of each column's values, and their sum less its `shift`, in float64.
 
-    NaN and anything below `lowest` is a gap. The rows of a matrix in C order can first be multiplied by `factors`.
+    NaN and anything below `lowest` is a gap. The rows of a matrix in C order can first be multiplied by `factors`,
+    in the shift's precision.
     """
     fold, joined, rest = Strided.of(matrix).folded(factors is None)
-    sums, shift, numbers = np.zeros((2, joined.columns)), np.tile(shift, fold), np.array([lowest, 1], shift.dtype)
+    sums, numbers = np.zeros((2, joined.columns)), np.array([lowest, 1], shift.dtype)
+    shift = np.tile(shift.astype(float), fold)
     for part in (joined, rest)[: 1 + bool(rest.rows)]:
         if part.column_step == 1:
             _survey_rows(part, factors, shift, numbers, sums)
@@ -102,12 +104,13 @@ def _departures(
 ) -> Any:
     """The count and the sum of the vectors at these places, which take the `factors` from this `row` on."""
     lowest, one = repeat(numbers, 0, lanes), repeat(numbers, 1, lanes)
-    count = total = zeros(numbers, lanes)
+    wide = on_stack(np.float64, 1)
+    count, total = zeros(numbers, lanes), zeros(wide, lanes)
     for place in places:
         prefetch(cells, place + ahead)
         value, row = times_row(converted(load(cells, place, lanes), numbers), factors, row), row + 1
         count = where_at_least(value, lowest, count + one, count)
-        total = where_at_least(value, lowest, total + (value - shift), total)
+        total = where_at_least(value, lowest, total + (converted(value, wide) - shift), total)
     return count, total
 
 

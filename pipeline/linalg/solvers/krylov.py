@@ -36,6 +36,7 @@ _CACHED_ROWS = 4096  # a block this short stays in a core's own cache
 _LEAST_SPARE = 10  # columns beyond the wanted modes; they open the gap that sets the rate
 _CLEAR_OF_ROUNDING = 1e-12  # of a direction's squared length in the image, over the largest eigenvalue's square
 _LIKE_ROUNDINGS = 128  # a kernel sums some hundreds of terms in one register, and each may lose a part of one
+_SLIP_SAFETY = 3  # a slip is the difference of the two products' errors, but an eigenvalue has their sum
 _DENSE_SPARE = 76  # products with about so many columns take as long as reading the data
 _FIRST_OPEN_BLOCK = 96
 _SAMPLES = tuple(slice(first, None, 8) for first in (0, 3, 6))  # of the segments
@@ -88,6 +89,7 @@ class Lanczos(NamedTuple):
     block: Tall  # P
     coupling: Array  # B
     rounding: Array  # the largest error seen so far in each Ritz value's row of H
+    slips: Array  # the error seen in each diagonal entry of H
     steps: int
     peak: float = 0.0  # the most that one row of A can give to a Ritz value
     spectrum: Spectrum | None = None  # once finished
@@ -139,7 +141,15 @@ def _sampled_start(operator: Operator, target: Target, width: int, random: np.ra
 def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, is_proof: bool) -> Spectrum:
     nothing, device = np.zeros((0, 0)), operator.device
     state = operator.iterate(
-        Lanczos((), nothing, orthonormal(device.put(start), device), np.zeros((start.shape[1], 0)), np.zeros(0), 0),
+        Lanczos(
+            (),
+            nothing,
+            orthonormal(device.put(start), device),
+            np.zeros((start.shape[1], 0)),
+            np.zeros(0),
+            np.zeros(0),
+            0,
+        ),
         lambda state: _step(state, operator, target, cost, is_proof),
         lambda state: state.spectrum is not None,
     )
@@ -150,8 +160,8 @@ def _iterate(operator: Operator, target: Target, cost: Cost, start: Array, is_pr
 def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_proof: bool) -> Lanczos:
     random, block = np.random.default_rng([target.seed, state.steps + 1]), state.block
     basis, width, device = (*state.basis, block), block.shape[1], operator.device
-    image, peak = operator.product(device.get(block), last=is_proof and not state.steps)
-    peak += state.peak
+    image, _, own_peak, lengths = operator.product(device.get(block), last=is_proof and not state.steps)
+    peak = state.peak + (0 if own_peak is None else float(own_peak[0]))
     unit = 2.0 ** np.floor(np.log2(operator.total))  # of the image from here on, so that it can be squared
     image = device.put(np.divide(image, unit, out=image))
     overlap = remove_span(image, basis, device, most_cancelled=1e4) * unit
@@ -163,6 +173,10 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
     # S is symmetric, so whatever asymmetry H has is the products' rounding.
     rounding = np.linalg.norm((projected - projected.T) / scale @ mixing, axis=0) * scale
     rounding[: len(state.rounding)] = np.maximum(rounding[: len(state.rounding)], state.rounding[: len(rounding)])
+    # No asymmetry shows the diagonal's. But qᵀ(Aᵀ(Aq)) should equal ‖Aq‖², which is summed in float64.
+    slips = np.append(
+        state.slips, np.zeros(width) if lengths is None else np.abs(overlap[-width:].diagonal() - lengths)
+    )
     leading = mixing[-width:, :width]
     gram = image.T @ image
     residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", leading, gram @ leading))) * unit
@@ -171,8 +185,8 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
     count = target.count(values, operator.total) or (len(values) if exhausted else None)
     if count is not None and (count + _LEAST_SPARE <= width or exhausted or not isinstance(target.n_components, float)):
         residuals = np.zeros(count) if exhausted else residuals
-        leaders = values[: len(residuals)]
-        errors, settled, floor = _errors(operator, target, leaders, residuals, rounding, count)
+        leaders, seen = values[: len(residuals)], rounding + _SLIP_SAFETY * slips @ mixing**2
+        errors, settled, floor = _errors(operator, target, leaders, residuals, seen, count)
         settled &= is_proof or state.steps + 1 >= _FLAT_STEPS or not _is_flat(leaders, residuals, count, floor)
         if settled or exhausted or state.steps + 1 >= (_PROOF_STEPS if is_proof else MOST_STEPS):
             rank = int((values > floor).sum())
@@ -199,7 +213,8 @@ def _step(state: Lanczos, operator: Operator, target: Target, cost: Cost, is_pro
         keep = min(len(values), max(width, cost.basis // 2))
         basis = (combine(basis, mixing[:, :keep], device),)
         projected, coupling = np.diag(values[:keep]), coupling @ mixing[:, :keep]
-    return Lanczos(basis, projected, following, coupling, rounding[:width], state.steps + 1, peak)
+        slips = slips @ mixing[:, :keep] ** 2
+    return Lanczos(basis, projected, following, coupling, rounding[:width], slips, state.steps + 1, peak)
 
 
 def _errors(
@@ -215,7 +230,7 @@ def _errors(
     truncation = (np.maximum.accumulate(highest[::-1])[::-1] - values)[:count]  # a later one may yet overtake it
     roundoff = np.finfo(operator.dtype).eps / 2
     solving = (8 + np.sqrt(len(rounding))) * UNIT_ROUNDOFF * values[0] + operator.noise
-    # A product's error along v is also in the diagonal of H, where no asymmetry shows it.
+    # What is measured of the error along v may be small by chance.
     unseen = roundoff * (
         6 * np.abs(values[:count]) + 2 * np.sqrt(np.abs(values[:count]) / operator.n_samples) * np.sqrt(values[0])
     )

@@ -192,8 +192,9 @@ def test_the_totals(layout, shape):
     assert np.abs((rough.matrix - exact) / sizes).max() < 2e-3
     np.testing.assert_allclose(rough.matrix.diagonal(), exact.diagonal(), rtol=1e-6)
     block = random.standard_normal((shape[1], 40)).astype(SINGLE)
-    image, squares, _ = summed(Product(block, with_squares=True), rows)
+    image, squares, _, lengths = summed(Product(block, with_squares=True), rows)
     assert_close(image, exact @ block, SINGLE)
+    assert_close(lengths, (block.T @ exact @ block).diagonal(), SINGLE)
     np.testing.assert_allclose(squares, exact.diagonal(), rtol=1e-12)
 
 
