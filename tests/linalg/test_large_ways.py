@@ -360,6 +360,7 @@ def test_an_uncentred_fit_whose_first_sample_is_a_spike(way, solver, long_blocks
 @pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("solver", ["gram", "krylov"])
+@pytest.mark.filterwarnings("ignore:.*holds nearly all the variance")
 def test_features_that_repeat_do_not_hide_their_rounding(solver, center, rough, monkeypatch):
     """Equal terms round the same way, and so along the mode itself, where no asymmetry shows it."""
     monkeypatch.setattr("pipeline.runtime.jobs.SMALLEST_BLOCK", 32_000_000)
