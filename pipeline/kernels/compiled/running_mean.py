@@ -19,15 +19,15 @@ from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.device import STRIP
 
 if TYPE_CHECKING:
-    from pipeline.kernels.compiled.vectors import converted, load, store, zeros
+    from pipeline.kernels.compiled.vectors import converted, load, store
 
 
 class RunningMean(NamedTuple):
     """Its arrays are padded to whole strips."""
 
     value: Array
-    totals: Array  # of the last run
-    high: Array  # that run's centre, in two parts, since one float32 would lose the digits that a large mean leaves
+    totals: Array  # of the next run
+    high: Array  # the last run's centre, in two parts, since one float32 would lose the digits under a large mean
     low: Array
 
     @classmethod
@@ -35,15 +35,19 @@ class RunningMean(NamedTuple):
         return cls(*(np.zeros(padded, dtype) for dtype in (float, float, np.float32, np.float32)))
 
 
+@inlined
+def sum_rows(mean: RunningMean, strips: Array, depth: int, column: int, start: int, stop: int) -> None:
+    """Of a run, as strips × `depth` × `STRIP`: some rows of the strip that begins at this column."""
+    totals = load(mean.totals, column, STRIP)
+    for k in range(start, stop):
+        totals = totals + converted(load(strips, column * depth + k * STRIP, STRIP), mean.totals)
+    store(mean.totals, column, totals)
+
+
 @compiled
-def take_in(mean: RunningMean, before: int, strips: Array, depth: int) -> bool:
-    """A run, as strips × `depth` × `STRIP`, after so many rows. With a value that is not finite, it is refused."""
+def take_in(mean: RunningMean, before: int, depth: int) -> bool:
+    """The run that has been summed, which comes after so many rows. With a value that is not finite, it is refused."""
     value, totals, high, low = mean
-    for column in range(0, len(value), STRIP):
-        total = zeros(totals, STRIP)
-        for place in range(column * depth, (column + STRIP) * depth, STRIP):
-            total = total + converted(load(strips, place, STRIP), totals)
-        store(totals, column, total)
     is_finite = True
     for j in range(len(value)):
         is_finite &= np.isfinite(totals[j])
@@ -56,6 +60,7 @@ def take_in(mean: RunningMean, before: int, strips: Array, depth: int) -> bool:
             centre, value[j] = earlier + pull * (own - earlier), earlier + share * (own - earlier)
             high[j] = centre
             low[j] = centre - high[j]
+    totals[:] = 0
     return is_finite
 
 

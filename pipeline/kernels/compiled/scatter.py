@@ -132,8 +132,8 @@ def _add_floats(
     """Returns how many rows it took: all, unless a `mean` centres them and refuses a run. `squares` are float64."""
     for start in range(0, rows.rows, DEPTH):
         depth = min(DEPTH, rows.rows - start)
-        pack(rows, start, depth, factors, affine, lowest, strips)
-        if mean is not None and not take_in(mean, start, strips, depth):
+        pack(rows, start, depth, factors, affine, lowest, mean, strips)
+        if mean is not None and not take_in(mean, start, depth):
             return start
         paired = 0
         for column in range(0, len(squares), STRIP):
@@ -183,7 +183,7 @@ def _add_centring(
 def _add_integers(pairs: Strided, strips: Array, steps: Array, crosses: Any, triangle: Array) -> None:
     for start in range(0, pairs.rows, DEPTH):
         depth = min(DEPTH, pairs.rows - start)
-        pack(pairs, start, depth, None, None, None, strips)
+        pack(pairs, start, depth, None, None, None, None, strips)
         paired = 0 if crosses is None else pair_integers(strips, depth, crosses)
         add_strips(strips, strips, depth, pairs.columns, steps, triangle, crosses, paired, None)
 

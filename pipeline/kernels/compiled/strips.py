@@ -6,6 +6,7 @@ from pipeline.core.boxes import Array
 from pipeline.kernels.compiled import winograd
 from pipeline.kernels.compiled.loops import compiled, inlined
 from pipeline.kernels.compiled.machine_code import LANES
+from pipeline.kernels.compiled.running_mean import sum_rows
 from pipeline.kernels.compiled.sweeps import Strided, prepared
 from pipeline.kernels.device import STRIP
 
@@ -92,11 +93,21 @@ def _add_patch(
     for k in range(paired * STRIP, depth * STRIP, STRIP):
         sums = add_outer_product(sums, left, of_rows + k, load(right, of_columns + k, lanes))
     store(held, 0, sums)
+    # The columns' numbers are loaded once. LLVM would load them again after every store.
+    if crosses is not None:
+        own_crosses = load(crosses, column, lanes)
+    if steps is not None:
+        own_steps = load(steps, column, lanes)
     for i in range(_SUMS // lanes):
         found = load(held, i * lanes, lanes)
         if crosses is not None:
-            found = found - (repeat(crosses, row + i, lanes) + load(crosses, column, lanes))
-        _add_row(triangle, place + i * STRIP, found, steps, row + i, column, lanes)
+            found = found - (repeat(crosses, row + i, lanes) + own_crosses)
+        if steps is None:
+            add_to(triangle, place + i * STRIP, found, lanes)
+        else:
+            add_to(
+                triangle, place + i * STRIP, converted(found, steps) * repeat(steps, row + i, lanes) * own_steps, lanes
+            )
 
 
 @inlined
@@ -106,8 +117,10 @@ def _packed(column: int, depth: int) -> int:
 
 
 @compiled
-def pack(rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowest: Any, strips: Array) -> None:
-    """So many rows, as strips × rows × `STRIP`, padded with zeros."""
+def pack(
+    rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowest: Any, mean: Any, strips: Array
+) -> None:
+    """So many rows, as strips × rows × `STRIP`, padded with zeros. A running `mean` sums them on the way."""
     cells, _, size, down, across = rows
     whole = size // STRIP * STRIP if across == 1 else 0
     strips[size // STRIP * STRIP * depth : -(-size // STRIP) * STRIP * depth] = 0
@@ -119,10 +132,15 @@ def pack(rows: Strided, start: int, depth: int, factors: Any, affine: Any, lowes
                 prefetch(cells, place + PATCH * down + 16)
                 target = column * depth + k * STRIP
                 _copy(cells, place, factors, start + k, affine, column, lowest, strips, target, STRIP)
+            if mean is not None:
+                sum_rows(mean, strips, depth, column, first, min(first + PATCH, depth))
     for column in range(whole, size):
         source, target = start * down + column * across, _packed(column, depth)
         for k in range(depth):
             _copy(cells, source + k * down, factors, start + k, affine, column, lowest, strips, target + k * STRIP, 1)
+    if mean is not None:
+        for column in range(whole, size, STRIP):
+            sum_rows(mean, strips, depth, column, 0, depth)
 
 
 @inlined
@@ -133,11 +151,3 @@ def _copy(
         store(out, at, converted(load(cells, place, lanes), out))
     else:
         store(out, at, prepared(cells, place, factors, row, affine, j, lowest, lanes))
-
-
-@inlined
-def _add_row(triangle: Array, place: int, sums: Any, steps: Any, row: int, column: int, lanes: int) -> None:
-    if steps is None:
-        add_to(triangle, place, sums, lanes)
-    else:
-        add_to(triangle, place, converted(sums, steps) * repeat(steps, row, lanes) * load(steps, column, lanes), lanes)
