@@ -16,6 +16,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from gzip import BadGzipFile
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numcodecs
@@ -32,6 +33,7 @@ from pipeline.core.boxes import Array, Grid, Index, outer_index, shape_of, whole
 from pipeline.core.buffers import buffer
 from pipeline.core.location import together
 from pipeline.errors import InputError
+from pipeline.sources.compressed import decode_in_place, decoded_size, is_one_frame
 from pipeline.sources.packing import Packing
 from pipeline.sources.source import ReadCost, Reader
 
@@ -129,8 +131,8 @@ class ZarrReader(Reader):
         return bool(encoding and not self.packing and not encoding.fortran_order and encoding.dtype == self.dtype)
 
     @property
-    def _streams(self) -> bool:
-        """Whether the start of a chunk is worth decoding on its own."""
+    def _is_large_zstd(self) -> bool:
+        """Whether a chunk is Zstandard, and large enough to be worth decoding without a second buffer."""
         is_zstd = self.encoding is not None and isinstance(self.encoding.codec, numcodecs.Zstd)
         return is_zstd and self.chunk_bytes > _STREAM_BYTES
 
@@ -139,11 +141,22 @@ class ZarrReader(Reader):
             return self._read_text(index, out, codecs)
         if self.encoding is None:
             return self._read_through_zarr(index)
+        if (path := self._file_of(index)) and decode_in_place(path, out):
+            return out
         is_tiny = self.chunk_bytes < _TINY_BYTES
         fill = self._fill_in_batches if is_tiny and isinstance(self.encoding.codec, numcodecs.Zstd) else self._fill
         with _tiny_reads if is_tiny and not self.cost.remote else nullcontext():
             fill(out, self._stored_parts(index), self.encoding)
         return out
+
+    def _file_of(self, index: Index) -> Path | None:
+        """If the block is just one large chunk of Zstandard, on a disk, and is wanted as it is stored."""
+        array, store = self.array, self.array.store
+        is_box = all(isinstance(each, slice) for each in index) and shape_of(index) == array.chunks
+        if not (is_box and self._is_large_zstd and self._decodes_as_stored and isinstance(store, LocalStore)):
+            return None
+        (place, _, _), *others = self.chunks.split(index)
+        return None if others else store.root / array.store_path.path / array.metadata.encode_chunk_key(place)
 
     def _stored_parts(self, index: Index) -> Iterator[_Part]:
         """Each chunk's key, the cells wanted of it and their places in the block, with its stored bytes."""
@@ -193,7 +206,7 @@ class ZarrReader(Reader):
 
     def _decoded_together(self, frames: list[Any], encoding: _Encoding) -> Array | None:
         """The chunks, along a new first dimension. None unless each is there, whole and of the right size."""
-        if any(each is None or _decoded_size("zstd", each) != self.chunk_bytes for each in frames):
+        if any(each is None or decoded_size("zstd", each) != self.chunk_bytes for each in frames):
             return None
         try:
             values = np.frombuffer(encoding.codec.decode(np.concatenate(frames)), encoding.dtype)
@@ -220,7 +233,7 @@ class ZarrReader(Reader):
             if stored is None or not codecs:
                 return 0 if stored is None else int(stored.size)
             with suppress(ValueError):  # reading it will name the damage
-                if size := _decoded_size(codecs[-1], stored):
+                if size := decoded_size(codecs[-1], stored):
                     return size
         return sum(map(len, self._read_through_zarr(self.chunks.box(number)).flat))
 
@@ -229,7 +242,9 @@ class ZarrReader(Reader):
         if not (self._decodes_as_stored and all(isinstance(each, slice) for each in (*within, *target))):
             return None
         shape, chunk = shape_of(within), self.array.chunks
-        fits = shape == chunk or (self._streams and within == whole((shape[0], *chunk[1:])) and _is_one_frame(stored))
+        fits = shape == chunk or (
+            self._is_large_zstd and within == whole((shape[0], *chunk[1:])) and is_one_frame(stored)
+        )
         return out[target] if fits and out[target].flags.c_contiguous else None
 
     def _fetch(self, keys: Iterator[str]) -> Iterator[Any]:
@@ -249,7 +264,7 @@ class ZarrReader(Reader):
     def _decode(self, key: str, stored: Array, out: Array, encoding: _Encoding) -> None:
         target, codec = out.reshape(-1).view(np.uint8), encoding.codec
         try:
-            if codec is not None and _decoded_size(codec.codec_id, stored) == target.size:
+            if codec is not None and decoded_size(codec.codec_id, stored) == target.size:
                 codec.decode(stored, target)
                 return
             decoded = stored if codec is None else np.frombuffer(codec.decode(stored), np.uint8)
@@ -315,36 +330,3 @@ def _read_file(path: str) -> Array | None:
             return stored[:filled]
     except FileNotFoundError:
         return None
-
-
-def _decoded_size(codec: str, stored: Array) -> int | None:
-    """The decoded size that the chunk's header states. Given too large a buffer, these codecs raise no error."""
-    header = stored[:16].tobytes()
-    if codec == "blosc":
-        # Blosc trusts its header, and would read past the end of a truncated chunk.
-        if len(header) < 16 or int.from_bytes(header[12:16], "little") > stored.size:
-            raise ValueError("it is truncated")
-        return int.from_bytes(header[4:8], "little")
-    if codec == "zstd" and len(header) > 4:  # RFC 8878, section 3.1.1.1
-        flags = header[4]
-        single_segment = flags >> 5 & 1
-        start, width = 6 - single_segment + (0, 1, 2, 4)[flags & 3], (single_segment, 2, 4, 8)[flags >> 6]
-        return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2) if width else None
-    return None
-
-
-def _is_one_frame(stored: Array) -> bool:
-    """Of Zstandard, to its last byte. A stream would take a frame that is cut short, and not check its sum."""
-    try:
-        end, has_sum = (
-            zstandard.frame_header_size(stored.data),
-            zstandard.get_frame_parameters(stored.data).has_checksum,
-        )
-    except zstandard.ZstdError:
-        return False
-    # RFC 8878, section 3.1.1.2. Empty blocks are legal, but a run of zeros is damage, and slow to walk.
-    while header := int.from_bytes(stored.data[end : end + 3], "little"):
-        end += 3 + (1 if header >> 1 & 3 == 1 else header >> 3)
-        if header & 1:
-            return bool(end + 4 * has_sum == stored.size)
-    return False
