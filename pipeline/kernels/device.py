@@ -14,7 +14,7 @@ from pipeline.kernels.totals import Kernel, Total
 
 STRIP = 32  # compiled products take so many columns at once, so fewer cost no less
 MOST_NARROW = 16  # columns of a float64 tile, up to which the compiled products beat BLAS
-PATCH_ROWS, PATCH_COLUMNS = 64, 32  # the most of a kept input that share one number of bits
+PATCH_ROWS, PATCH_COLUMNS = 64, 16  # the most of a kept input that share one number of bits
 LONGEST_SUM = 4096  # float32 sums lose accuracy with length
 COMPILER_BYTES = 190_000_000  # numba takes half as much, except while it compiles
 PINNED_BYTES = 2**22  # of each thread that sends blocks to a GPU

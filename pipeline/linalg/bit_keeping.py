@@ -16,7 +16,7 @@ from pipeline.sources.source import Field, Reader
 
 _FEWEST_ROWS = 6  # of a slab; the first row of each takes all its bits
 _SMALLEST_SLAB = 20_000_000  # bytes; memory comes in pages of 2 MB, so a smaller one would spare too few of them
-_FEWEST_COLUMNS = 64 * PATCH_COLUMNS
+_FEWEST_COLUMNS = 128 * PATCH_COLUMNS
 
 
 class KeptInBits(Kept):

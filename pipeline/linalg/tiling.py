@@ -44,7 +44,8 @@ class Tiling:
         itemsize = itemsize or self.recipe.tile_dtype(self.dtype).itemsize
         lines = tile_length(self.panels.short, itemsize, self.square)
         if self.compiled and itemsize == self.dtype.itemsize == 4:  # that total is not swept for each tile
-            lines = cached_tile_length(self.panels.short, self.square)
+            # A wide tile learns its features' statistics, which takes more Python than staying in the cache saves.
+            lines = cached_tile_length(self.panels.short, self.square) if self.square or not self.panels.wide else lines
         elif self.compiled and itemsize == 8 and self.panels.short <= MOST_NARROW and not self.panels.wide:
             lines = narrow_tile_length(self.panels.short)
         elif self.card and not self._fills_on_host:
